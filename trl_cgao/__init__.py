@@ -1,0 +1,30 @@
+"""Fine-tune one language model for several stakeholders who disagree."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .data import load_preferences, split_by_prompt
+    from .negotiation import negotiate
+    from .stakeholder import Stakeholder
+    from .trainers import CGAODPOConfig, CGAODPOTrainer
+
+__all__ = ["CGAODPOConfig", "CGAODPOTrainer", "Stakeholder", "load_preferences", "negotiate", "split_by_prompt"]
+
+# Imported on first use, so that the maths and `--help` do not wait for torch.
+_MODULES = {
+    "Stakeholder": "stakeholder",
+    "negotiate": "negotiation",
+    "load_preferences": "data",
+    "split_by_prompt": "data",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES.get(name, 'trainers')}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,130 @@
+"""How a table's columns become prompts, replies and stakeholders' preferences."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from .rows import Row, Text, labels_of, number, probability, separate_prompt
+
+_TRL_EXTRAS = ("tools", "chat_template_kwargs")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names of a table's columns. A dot reaches into a nested record, as in `question.full_text`.
+
+    The last four map each stakeholder's name to its column, or columns. Without any of them, the labels are read from
+    `stakeholder` or `preferences`. A minus sign before a column of `scores` or `ratings` means that lower is better.
+
+    Args:
+        prompt: The prompt. If the table has no column `prompt`, the two replies are taken as whole dialogues.
+        chosen: The first reply.
+        rejected: The second reply.
+        reply: The only reply, in a table of `ratings`.
+        stakeholder: The name of the one who prefers the first reply.
+        preferences: A mapping from names to the probability that the first reply is better.
+        probabilities: The probability that the first reply is better.
+        winners: The better reply: 0 for the first, 1 for the second, 0.5 for a tie.
+        scores: Two columns, with the scores of the first and of the second reply.
+        ratings: The score of `reply`. Every two replies to one prompt make a pair.
+    """
+
+    prompt: str = "prompt"
+    chosen: str = "chosen"
+    rejected: str = "rejected"
+    reply: str = "response"
+    stakeholder: str = "stakeholder"
+    preferences: str = "preferences"
+    probabilities: Mapping[str, str] = field(default_factory=dict)
+    winners: Mapping[str, str] = field(default_factory=dict)
+    scores: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    ratings: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, kind = getattr(self, option.name), str if option.type is str else Mapping
+            if not isinstance(value, kind):
+                rule = "a column's name" if kind is str else "a mapping from stakeholders to columns"
+                raise ValueError(f"`{option.name}` must be {rule}, got {value!r}.")
+        if any(isinstance(pair, str) or len(pair) != 2 for pair in self.scores.values()):
+            raise ValueError(f"`scores` must give two columns for each stakeholder, got {dict(self.scores)}.")
+        names = [*self.probabilities, *self.winners, *self.scores]
+        if len(set(names)) < len(names) or (names and self.ratings):
+            raise ValueError("Give each stakeholder's column once, and use `ratings` without the other kinds.")
+
+    def pair(self, record: Mapping[str, Any]) -> Row:
+        """The row that a record with two replies stands for, with its labels under `preferences`."""
+        cells = _Cells(record)
+        chosen, rejected = cells.text(self.chosen), cells.text(self.rejected)
+        if chosen and rejected and type(chosen) is not type(rejected):
+            raise ValueError("The two replies must both be text or both be lists of messages.")
+        row = {"prompt": cells.text(self.prompt) if self._present("prompt", cells) else None}
+        # Some chat data sets repeat the prompt as plain text beside two whole dialogues.
+        if row["prompt"] is None or (isinstance(row["prompt"], str) and isinstance(chosen, list) and len(chosen) > 1):
+            row = separate_prompt(chosen, rejected)
+        else:
+            row |= {"chosen": chosen, "rejected": rejected}
+        extras = {name: record[name] for name in _TRL_EXTRAS if name in record}
+        return row | {"preferences": self._labels(cells)} | extras
+
+    def rated_reply(self, record: Mapping[str, Any]) -> tuple[Text, Text, dict[str, float | None]]:
+        """The prompt, the reply and each stakeholder's rating in a record with one reply."""
+        cells = _Cells(record)
+        ratings = {name: cells.score(column) for name, column in self.ratings.items()}
+        return cells.text(self.prompt), cells.text(self.reply), ratings
+
+    def _labels(self, cells: "_Cells") -> dict[str, float]:
+        labels = {name: probability(cells[column], f"`{column}`") for name, column in self.probabilities.items()}
+        for name, column in self.winners.items():
+            second_wins = probability(cells[column], f"`{column}`")
+            labels[name] = None if second_wins is None else 1 - second_wins
+        for name, (first, second) in self.scores.items():
+            labels[name] = compare(cells.score(first), cells.score(second))
+        if labels:
+            return labels_of({"preferences": labels})
+        roles = ("stakeholder", "preferences")
+        return labels_of({role: cells[getattr(self, role)] for role in roles if self._present(role, cells)})
+
+    def _present(self, role: str, cells: "_Cells") -> bool:
+        """An optional column is read if it is there, or if the user named it."""
+        return getattr(self, role) != role or role in cells
+
+
+def compare(first: float | None, second: float | None) -> float | None:
+    """The label that two scores imply."""
+    if first is None or second is None:
+        return None
+    return 0.5 if first == second else float(first > second)
+
+
+class _Cells:
+    """A record whose columns are found whatever their letter case and surrounding spaces."""
+
+    def __init__(self, record: Mapping[str, Any]) -> None:
+        if not isinstance(record, Mapping):
+            raise ValueError(f"A record must map column names to values, got {record!r:.80}.")
+        self.record = record
+        self.folded = {name.strip().casefold(): value for name, value in record.items()}
+
+    def __contains__(self, column: str) -> bool:
+        return column.strip().casefold() in self.folded
+
+    def __getitem__(self, column: str) -> Any:
+        if column in self:
+            return self.record.get(column, self.folded[column.strip().casefold()])
+        outer, _, inner = column.partition(".")
+        if inner and outer in self:
+            return _Cells(self[outer])[inner]
+        raise ValueError(f"There is no column `{column}`, only {list(self.record)}.")
+
+    def text(self, column: str) -> Text:
+        value = self[column]
+        if isinstance(value, list) and all(isinstance(turn, Mapping) and "role" in turn for turn in value):
+            return value
+        if isinstance(value, list | Mapping):
+            raise ValueError(f"`{column}` must be text or a list of messages with roles, got {value!r:.80}.")
+        return "" if value is None else str(value)
+
+    def score(self, column: str) -> float | None:
+        value = number(self[column.removeprefix("-")], f"`{column}`")
+        return -value if value is not None and column.startswith("-") else value

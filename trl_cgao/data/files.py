@@ -1,0 +1,112 @@
+"""Records from local files, each with its place for error messages.
+
+Text formats do not go through `datasets`, whose readers guess types: they turn the reply "007" into 7.0 and
+"2020-01-02" into a timestamp.
+"""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+import fsspec
+import pyarrow.parquet
+
+Records = Iterator[tuple[str, Any]]
+
+_SPLIT_WORDS = {
+    "test": "test",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "dev": "validation",
+}
+_MAX_CELL_LENGTH = 1 << 24
+
+
+def data_files(path: Path, split: str) -> list[Path]:
+    """The file itself, or a folder's data files. Those named as test or validation data are not in `train`."""
+    if not path.is_dir():
+        return [path]
+    files = sorted(file for file in path.iterdir() if _format(file) in _READERS and not file.name.startswith("."))
+    if not (selected := [file for file in files if split in ("all", _split_of(file))]):
+        held = sorted(entry.name for entry in path.iterdir())
+        raise ValueError(f"{path} holds no data file for the split {split!r}. It holds {held}.")
+    return selected
+
+
+def read_records(file: Path) -> Records:
+    if _format(file) not in _READERS:
+        raise ValueError(f"{file} must end in one of {list(_READERS)}, with or without .gz after it.")
+    try:
+        for place, record in _READERS[_format(file)](file):
+            yield f"{file}, {place}", record
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, OSError, EOFError, csv.Error) as error:
+        raise ValueError(f"{file} cannot be read: {error}") from error
+
+
+def _format(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def _split_of(file: Path) -> str:
+    words = re.findall("[a-z]+", file.name.lower())
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "train")
+
+
+def _open_text(file: Path) -> TextIO:
+    return fsspec.filesystem("file").open(str(file), "rt", compression="infer", encoding="utf-8-sig", newline="")
+
+
+def _read_json(file: Path) -> Records:
+    """A series of JSON values, which covers both JSON Lines and a file that is one array of records."""
+    with _open_text(file) as stream:
+        text = stream.read()
+    decoder, content = json.JSONDecoder(), re.compile(r"\S")
+    line, start, end = 1, 0, 0
+    while found := content.search(text, end):
+        line += text.count("\n", start, found.start())
+        value, end = decoder.raw_decode(text, start := found.start())
+        if isinstance(value, list) and _format(file) == ".json":
+            yield from ((f"record {number}", record) for number, record in enumerate(value, start=1))
+        else:
+            yield f"line {line}", value
+
+
+def _read_csv(file: Path) -> Records:
+    csv.field_size_limit(_MAX_CELL_LENGTH)
+    with _open_text(file) as stream:
+        lines = list(stream)
+    # The header is the first line with two names in it, so a title may stand above it.
+    skipped = next((n for n, line in enumerate(lines) if re.search(r"[^,;\t\s]\s*[,;\t]+\s*[^,;\t\s]", line)), 0)
+    delimiter = max(",;\t", key="".join(lines[skipped : skipped + 1]).count)
+    table = csv.reader(lines[skipped:], delimiter=delimiter, strict=True)
+    header = [name.strip() for name in next(table, [])]
+    if repeated := {name for name in header if name and header.count(name) > 1}:
+        raise ValueError(f"its header has the column {repeated.pop()!r} more than once.")
+    for cells in table:
+        place = f"line {skipped + table.line_num}"
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise ValueError(f"{place} has {len(cells)} cells, but the header has {len(header)}: {header}.")
+        if any(cell.strip() for cell in cells) and cells != header:
+            yield place, dict(zip(header, chain(cells, [""] * len(header)), strict=False))
+
+
+def _read_parquet(file: Path) -> Records:
+    with fsspec.filesystem("file").open(str(file), compression="infer") as stream:
+        rows = pyarrow.parquet.read_table(stream).to_pylist(maps_as_pydicts="strict")
+    return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+_READERS: dict[str, Callable[[Path], Records]] = {
+    ".jsonl": _read_json,
+    ".json": _read_json,
+    ".csv": _read_csv,
+    ".tsv": _read_csv,
+    ".parquet": _read_parquet,
+}

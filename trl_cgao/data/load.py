@@ -1,0 +1,181 @@
+"""From a file, a folder or a name to preference rows."""
+
+import json
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields
+from itertools import chain, combinations
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from .columns import Columns, compare
+from .files import Records, data_files, read_records
+from .published import HUB_SOURCES, flatten_webgpt, hh_stakeholder, known_parts, published_columns
+from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank
+from .styles import STYLES, restyle
+
+logger = logging.getLogger(__name__)
+
+
+def load_preferences(source: str | os.PathLike, **options: Any) -> datasets.Dataset:
+    """Load preference pairs as a data set that the trainers accept, and log how many rows were dropped and why.
+
+    The arguments are those of `read_preferences`.
+    """
+    rows, dropped = read_preferences(source, **options)
+    if dropped:
+        logger.warning("%s: kept %d pairs and dropped %s.", source, len(rows), describe_counts(dropped))
+    return as_dataset(rows)
+
+
+def read_preferences(
+    source: str | os.PathLike,
+    *,
+    stakeholder: str | None = None,
+    columns: Columns | Mapping[str, Any] | None = None,
+    style: str | None = None,
+    split: str = "train",
+    data_root: str | os.PathLike | None = None,
+) -> tuple[list[Row], Counter[str]]:
+    """The usable pairs of `source`, each with its labels under `preferences`, and the dropped ones counted by reason.
+
+    Args:
+        source: A file, a folder of files, a known name such as `hh-rlhf/helpful-base` or `webgpt`, or any other data
+            set on the hub.
+        stakeholder: Whose preferences these are, for a source with the labels of one stakeholder.
+        columns: Where the texts and labels are. TRL's columns and the known data sets' are recognised without it.
+        style: `plain` keeps texts as they are, `dialogue` writes them like HH-RLHF, and `chat` as lists of messages.
+            By default the known data sets get `dialogue`, and others `plain`.
+        split: The part of a folder or hub data set to read, or `all`.
+        data_root: A folder in which `source` is looked up instead, known names included.
+    """
+    if style is not None and style not in STYLES:
+        raise ValueError(f"`style` must be one of {list(STYLES)}, got {style!r}.")
+    if isinstance(columns, Mapping):
+        check_keys("columns", columns, [option.name for option in fields(Columns)])
+        columns = Columns(**columns)
+    rows, dropped = [], Counter[str]()
+    for folder, records in _tables(os.fspath(source), split, data_root):
+        for row in _pairs(records, columns, style, dropped):
+            if (owner := hh_stakeholder(folder)) and DEFAULT_STAKEHOLDER in row["preferences"]:
+                row["preferences"] = {owner: 1.0}
+            rows.append(row)
+    if dropped["empty prompt"] > len(rows):
+        raise ValueError(f"Most rows of {source} have no prompt. Name its column `prompt`, or give it in `columns`.")
+    if not rows:
+        raise ValueError(
+            f"{source} has no usable pair" + (f": dropped {describe_counts(dropped)}." if dropped else ".")
+        )
+
+    names = _names(rows)
+    if len(names) > 1 and stakeholder is not None:
+        raise ValueError(f"`stakeholder` names a source's only stakeholder, but {source} has {names}.")
+    if len(names) > 1 and DEFAULT_STAKEHOLDER in names:
+        raise ValueError(f"Some rows of {source} name no stakeholder, while others do: {names}.")
+    if alike := [pair for pair in combinations(names, 2) if pair[0].casefold() == pair[1].casefold()]:
+        raise ValueError(f"The stakeholders {alike[0]} in {source} differ only in letter case. Spell them alike.")
+    if stakeholder is not None:
+        for row in rows:
+            row["preferences"] = {stakeholder: row["preferences"][names[0]]}
+    return rows, dropped
+
+
+def as_dataset(rows: list[Row]) -> datasets.Dataset:
+    """Rows as a data set in the simplest shape that holds their labels: none, `stakeholder`, or `preferences`."""
+    if len({type(row[column]) for row in rows for column in ("prompt", "chosen", "rejected")}) > 1:
+        raise ValueError("The data mixes plain text and lists of messages. Set `style` to `chat` or `dialogue`.")
+    table = {column: [row.get(column) for row in rows] for column in dict.fromkeys(chain.from_iterable(rows))}
+    names, labels = _names(rows), table.pop("preferences")
+    if any(list(label.values()) != [1.0] for label in labels):
+        table["preferences"] = [{name: label.get(name) for name in names} for label in labels]
+    elif names != [DEFAULT_STAKEHOLDER]:
+        table["stakeholder"] = [name for label in labels for name in label]
+    return datasets.Dataset.from_dict(table)
+
+
+def describe_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} ({reason})" for reason, count in counts.items())
+
+
+def check_keys(what: str, given: Iterable[str], allowed: list[str]) -> None:
+    if unknown := [key for key in given if key not in allowed]:
+        raise ValueError(f"`{what}` has no option `{unknown[0]}`, only {allowed}.")
+
+
+def _names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row["preferences"]))
+
+
+def _tables(source: str, split: str, data_root: str | os.PathLike | None) -> Iterator[tuple[str, Records]]:
+    """Each table of `source`, with the name of its folder."""
+    root, parts = Path(data_root or "").expanduser(), known_parts(source)
+    path = root / Path(source).expanduser()
+    if parts and data_root is not None:
+        paths = [root / part for part in parts]
+    elif path.exists():
+        paths = sorted(part for part in path.glob("*") if hh_stakeholder(part.name)) or [path]
+    else:
+        if not parts and (
+            data_root is not None or source.count("/") != 1 or path.parent.exists() or "." in source[-8:]
+        ):
+            raise FileNotFoundError(f"{path} is no file or folder, and not one of the known names {list(HUB_SOURCES)}.")
+        for arguments in [HUB_SOURCES[part] for part in parts] or [{"path": source}]:
+            table = datasets.load_dataset(**arguments, split=split)
+            yield arguments.get("data_dir", ""), ((f"{source}, row {n}", row) for n, row in enumerate(table, start=1))
+        return
+    for file in (file for path in paths for file in data_files(path, split)):
+        if not file.exists():
+            raise FileNotFoundError(f"{file} is no file or folder.")
+        yield file.absolute().parent.name, read_records(file)
+
+
+def _pairs(records: Records, columns: Columns | None, style: str | None, dropped: Counter[str]) -> Iterator[Row]:
+    records = ((place, flatten_webgpt(record)) for place, record in records)
+    if (first := next(records, None)) is None:
+        return
+    published = published_columns(first[1])
+    columns = columns or published or Columns()
+    style = style or ("dialogue" if published else "plain")
+    records = chain([first], records)
+    pairs = _rated_pairs(records, columns, dropped) if columns.ratings else _at_each(records, columns.pair)
+    for row in pairs:
+        if reason := _flaw(row):
+            dropped[reason] += 1
+        else:
+            yield restyle(row, style)
+
+
+def _rated_pairs(records: Records, columns: Columns, dropped: Counter[str]) -> Iterator[Row]:
+    by_prompt = defaultdict(list)
+    for rated in _at_each(records, columns.rated_reply):
+        by_prompt[json.dumps(rated[0])].append(rated)
+    for replies in by_prompt.values():
+        if len(replies) == 1:
+            dropped["only reply to its prompt"] += 1
+        for (prompt, chosen, first), (_, rejected, second) in combinations(replies, 2):
+            labels = {name: label for name in first if (label := compare(first[name], second[name])) is not None}
+            yield {"prompt": prompt, "chosen": chosen, "rejected": rejected, "preferences": labels}
+
+
+def _at_each(records: Records, read: Callable[[Any], Any]) -> Iterator[Any]:
+    for place, record in records:
+        try:
+            yield read(record)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from error
+
+
+def _flaw(row: Row) -> str | None:
+    if is_blank(row["chosen"]) or is_blank(row["rejected"]):
+        return "empty reply"
+    if row["chosen"] == row["rejected"]:
+        return "identical replies"
+    if is_blank(row["prompt"]):
+        return "empty prompt"
+    if isinstance(row["prompt"], str) and HUMAN in row["prompt"] and HUMAN in f"{row['chosen']}{row['rejected']}":
+        return "dialogues differ before the last turn"
+    return None if row["preferences"] else "no opinion"

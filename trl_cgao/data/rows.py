@@ -1,0 +1,92 @@
+"""What one preference row means: its prompt, its two replies, and who prefers which."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from itertools import takewhile
+from os.path import commonprefix
+from typing import Any
+
+Row = dict[str, Any]
+Text = str | list[dict[str, Any]]
+
+DEFAULT_STAKEHOLDER = "default"
+HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
+_WORDS_FOR_NUMBERS = {"true": 1.0, "false": 0.0, "": None, "na": None, "n/a": None, "null": None, "none": None}
+
+
+def labels_of(row: Mapping[str, Any], default: str = DEFAULT_STAKEHOLDER) -> dict[str, float]:
+    """For each stakeholder with an opinion on `row`, the probability that `chosen` is the better reply."""
+    name, preferences = row.get("stakeholder"), row.get("preferences")
+    if isinstance(preferences, str):
+        preferences = _parse_mapping(preferences)
+    if preferences is not None and not isinstance(preferences, Mapping):
+        raise ValueError(f"`preferences` must map names to probabilities, got {preferences!r}.")
+    labels = {
+        key.strip(): label
+        for key, value in (preferences or {}).items()
+        if (label := probability(value, f"The preference of {key!r}")) is not None
+    }
+    if name is not None and str(name).strip():
+        if labels:
+            raise ValueError("A row must have either `stakeholder` or `preferences`, got both.")
+        return {str(name).strip(): 1.0}
+    if "preferences" in row:
+        return labels
+    if "stakeholder" in row:
+        raise ValueError("`stakeholder` is empty.")
+    return {default: 1.0}
+
+
+def number(value: Any, what: str) -> float | None:
+    """A cell as a number, or None if it is empty."""
+    if isinstance(value, str):
+        value = _WORDS_FOR_NUMBERS.get(value.strip().lower(), value)
+    if isinstance(value, str) and not re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
+        # A decimal comma, unless it could as well mark thousands.
+        value = value.replace(",", ".")
+    try:
+        result = math.nan if value is None else float(value)
+    except (TypeError, ValueError):
+        result = math.inf
+    if math.isinf(result):
+        raise ValueError(f"{what} must be a number or empty, got {value!r}.")
+    return None if math.isnan(result) else result
+
+
+def probability(value: Any, what: str) -> float | None:
+    result = number(value, what)
+    if result is not None and not 0 <= result <= 1:
+        raise ValueError(f"{what} must be between 0 and 1, got {value!r}.")
+    return result
+
+
+def separate_prompt(chosen: Text, rejected: Text) -> Row:
+    """Cut two whole dialogues into the prompt that they share and their replies.
+
+    The cut follows the last shared `Assistant:` marker or, in other text, the last whole word that is shared.
+    """
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        shared = commonprefix([chosen, rejected])
+        if ASSISTANT in shared:
+            cut = shared.rindex(ASSISTANT) + len(ASSISTANT)
+        else:
+            cut = len(re.sub(r"^\S*\s*", "", shared[::-1]))
+    else:
+        turns = zip(chosen[:-1], rejected[:-1], strict=False)
+        cut = len(list(takewhile(lambda pair: pair[0] == pair[1], turns)))
+    return {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
+
+
+def is_blank(text: Text | None) -> bool:
+    if isinstance(text, list):
+        return all(is_blank(turn.get("content")) and not turn.get("tool_calls") for turn in text)
+    return not text or not text.strip()
+
+
+def _parse_mapping(cell: str) -> Any:
+    try:
+        return json.loads(cell) if cell.strip() else None
+    except json.JSONDecodeError:
+        return cell

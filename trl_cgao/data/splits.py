@@ -1,0 +1,38 @@
+"""Training, validation and test splits that never share a prompt."""
+
+import hashlib
+import json
+
+import datasets
+import numpy as np
+
+from .rows import Row, separate_prompt
+from .styles import restyle
+
+
+def split_by_prompt(
+    dataset: datasets.Dataset, validation: float = 0.05, test: float = 0.05, seed: int = 0
+) -> datasets.DatasetDict:
+    """Split preference rows into `train`, `validation` and `test`, with about the given fractions of the prompts.
+
+    A prompt's split depends only on its words and on `seed`. So it is the same in every source, style and run, and
+    rows that are added later move no others.
+    """
+    if not (validation >= 0 and test >= 0 and validation + test < 1):
+        raise ValueError(
+            f"`validation` and `test` must be at least 0 and sum to less than 1, got {validation} and {test}."
+        )
+    lots = np.array([prompt_lot(row, seed) for row in dataset])
+    parts = np.digitize(lots, [test, test + validation])
+    names = {"train": 2, "validation": 1, "test": 0}
+    return datasets.DatasetDict({name: dataset.select(np.flatnonzero(parts == part)) for name, part in names.items()})
+
+
+def prompt_lot(row: Row, seed: int | str) -> float:
+    """A number in [0, 1) that looks random, and is the same for rows with the same prompt."""
+    if row.get("prompt") is None:
+        row = separate_prompt(row["chosen"], row["rejected"])
+    turns = restyle(row, "chat")["prompt"]
+    words = [str(turn.get("content")).casefold().split() for turn in turns]
+    digest = hashlib.blake2b(json.dumps([seed, words]).encode(), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48

@@ -1,0 +1,41 @@
+"""Writing rows in one style, so that sources can be mixed without the style giving the stakeholder away."""
+
+import re
+
+from .rows import ASSISTANT, HUMAN, Row, Text
+
+STYLES = ("plain", "dialogue", "chat")
+_ROLES = {HUMAN: "user", ASSISTANT: "assistant", "\n\nSystem:": "system"}
+_MARKERS = {role: marker for marker, role in _ROLES.items()}
+
+
+def restyle(row: Row, style: str) -> Row:
+    """`row` as HH-RLHF's text (`dialogue`), as lists of messages (`chat`), or as it is (`plain`)."""
+    if style == "plain" or (style == "dialogue" and _is_transcript(row["prompt"])):
+        return row
+    prompt = _messages(row["prompt"].removesuffix(ASSISTANT) if _is_transcript(row["prompt"]) else row["prompt"], HUMAN)
+    replies = {side: _messages(row[side], ASSISTANT) for side in ("chosen", "rejected")}
+    if style == "chat":
+        return row | {"prompt": prompt} | replies
+    spoken = {side: _transcript(reply).removeprefix(ASSISTANT) for side, reply in replies.items()}
+    return row | {"prompt": _transcript(prompt) + ASSISTANT} | spoken
+
+
+def _is_transcript(text: Text) -> bool:
+    return isinstance(text, str) and text.startswith(HUMAN) and text.endswith(ASSISTANT)
+
+
+def _messages(text: Text, speaker: str) -> list[dict]:
+    if not isinstance(text, str):
+        return text
+    if not text.startswith(HUMAN):
+        return [{"role": _ROLES[speaker], "content": text.strip()}]
+    _, *parts = re.split(f"({HUMAN}|{ASSISTANT})", text)
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return [{"role": _ROLES[marker], "content": content.strip()} for marker, content in turns]
+
+
+def _transcript(messages: list[dict]) -> str:
+    if odd := [turn for turn in messages if turn["role"] not in _MARKERS or not isinstance(turn.get("content"), str)]:
+        raise ValueError(f"The style 'dialogue' cannot write the message {odd[0]!r:.80}. Use the style 'chat'.")
+    return "".join(f"{_MARKERS[turn['role']]} {turn['content']}" for turn in messages)

@@ -1,0 +1,19 @@
+"""Fitting a tokenised prompt and its replies into a length limit."""
+
+_PROMPT_PART_BESIDE_CUT_REPLIES = 4
+
+
+def truncate(
+    prompt: list[int], replies: list[list[int]], max_length: int, bos_token_id: int | None
+) -> tuple[list[int], list[list[int]]]:
+    """Cut the oldest part of the prompt, so that it fits with each reply. A leading BOS token stays.
+
+    Only a reply that could not fit even so loses its end. The prompt then keeps up to a quarter of `max_length`.
+    """
+    room = max_length - max(map(len, replies))
+    if room < 1:
+        room = max(1, max_length // _PROMPT_PART_BESIDE_CUT_REPLIES)
+    if len(prompt) > room:
+        start = prompt[:1] if prompt[0] == bos_token_id and room > 1 else []
+        prompt = start + prompt[len(start) - room :]
+    return prompt, [reply[: max_length - len(prompt)] for reply in replies]

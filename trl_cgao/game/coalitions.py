@@ -1,0 +1,68 @@
+"""Coalition formation: the partition of the players with the highest total value."""
+
+from functools import cache
+
+import numpy as np
+
+from .game import Game, membership, players_in
+
+MAX_EXACT_PARTITION = 10
+# Joining must pay by more than rounding error, so that independent players stay apart.
+_TOLERANCE = 1e-9
+
+
+def form_coalitions(game: Game) -> list[tuple[int, ...]]:
+    """The partition that maximises Σ v(S), in order of each coalition's first player.
+
+    Exact for up to 10 players (Yeh, 1986). Beyond that, merge and split (Apt and Witzel, 2009) finds a partition that
+    no merger of two coalitions and no player's leaving improves.
+    """
+    return sorted(_best_partition(game) if game.n <= MAX_EXACT_PARTITION else _merge_and_split(game))
+
+
+def _best_partition(game: Game) -> list[tuple[int, ...]]:
+    best = game.table - _TOLERANCE * np.abs(game.table).max() * (np.bitwise_count(np.arange(1 << game.n)) - 1.0)
+    cut = np.zeros(len(best), dtype=int)
+    for masks, parts in _splits_by_size(game.n):
+        totals = best[parts] + best[masks[:, None] ^ parts]
+        pays = totals.max(axis=1) > best[masks]
+        cut[masks[pays]] = parts[pays, totals[pays].argmax(axis=1)]
+        best[masks[pays]] = totals[pays].max(axis=1)
+
+    def unfold(mask: int) -> list[tuple[int, ...]]:
+        return unfold(cut[mask]) + unfold(mask ^ cut[mask]) if cut[mask] else [players_in(mask)]
+
+    return unfold(len(best) - 1)
+
+
+@cache
+def _splits_by_size(n: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each size from 2 up: the coalitions (k,), and one part of each way to cut them in two (k, 2^(size−1) − 1)."""
+    everyone = np.arange(1 << n)
+    splits = []
+    for size in range(2, n + 1):
+        masks = everyone[np.bitwise_count(everyone) == size]
+        bits = 1 << np.nonzero(membership(masks, n))[1].reshape(-1, size)
+        splits.append((masks, bits @ membership(np.arange(1, 1 << (size - 1)), size).T))
+    return splits
+
+
+def _merge_and_split(game: Game) -> list[tuple[int, ...]]:
+    alone = np.eye(game.n, dtype=bool)
+    value_alone = game.values(alone)
+    blocks = alone
+    while True:
+        value = game.values(blocks)
+        first, second = np.triu_indices(len(blocks), k=1)
+        merging = game.values(blocks[first] | blocks[second]) - value[first] - value[second]
+        home = blocks.argmax(axis=0)
+        leaving = game.values(blocks[home] & ~alone) + value_alone - value[home]
+        margin = _TOLERANCE * np.abs(value).sum()
+        if (merging > margin).any():
+            pair = [first[merging.argmax()], second[merging.argmax()]]
+            blocks = np.vstack([np.delete(blocks, pair, axis=0), blocks[pair].any(axis=0)])
+        elif (leaving > margin).any():
+            leaver = alone[leaving.argmax()]
+            blocks = np.vstack([blocks & ~leaver, leaver])
+        else:
+            return [tuple(np.flatnonzero(block).tolist()) for block in blocks]

@@ -1,0 +1,85 @@
+"""The convex problem whose solution is the weights: stay near the shares, be fair, and agree."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import nnls
+
+_LOG_KNEE = 0.1
+_LEAST_PART_OF_SHARE = 0.1
+_MAX_NEWTON_STEPS = 100
+
+
+def fairness_loss(payoffs: np.ndarray, entitlements: np.ndarray) -> float:
+    """−Σ w_i log p_i."""
+    return float(-entitlements @ _soft_log(payoffs)[0])
+
+
+def consensus_loss(payoffs: np.ndarray, entitlements: np.ndarray) -> float:
+    """mean(e²) / 2, where e is the part of p that is out of proportion to w."""
+    return float(np.mean((_disproportion(entitlements) @ payoffs) ** 2) / 2)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """(η/2)·(c − s)ᵀ Γ (c − s) + δ·fairness(p) + γ·consensus(p), with the payoffs p = u + η·Γc."""
+
+    agreement: np.ndarray  # Γ, positive definite
+    gains: np.ndarray  # u
+    entitlements: np.ndarray  # w
+    shares: np.ndarray  # s
+    lookahead: float  # η
+    fairness_weight: float  # δ
+    consensus_weight: float  # γ
+
+    def payoffs(self, weights: np.ndarray) -> np.ndarray:
+        return self.gains + self.lookahead * self.agreement @ weights
+
+    def __call__(self, weights: np.ndarray) -> float:
+        payoffs, away = self.payoffs(weights), weights - self.shares
+        return (
+            self.lookahead / 2 * float(away @ self.agreement @ away)
+            + self.fairness_weight * fairness_loss(payoffs, self.entitlements)
+            + self.consensus_weight * consensus_loss(payoffs, self.entitlements)
+        )
+
+    def minimize(self) -> np.ndarray:
+        """The best c ≥ 0.1·s, not normalised, by damped Newton steps.
+
+        Γ is badly conditioned when stakeholders are close allies, and quasi-Newton methods then stop early.
+        """
+        weights = self.shares
+        for _ in range(_MAX_NEWTON_STEPS):
+            step, current = self._newton_target(weights) - weights, self(weights)
+            while self(weights + step) > current + 1e-13 * abs(current) and np.abs(step).max() > 1e-14:
+                step /= 2
+            weights = weights + step
+            if np.abs(step).max() <= 1e-9 * weights.max():
+                break
+        return weights
+
+    def _newton_target(self, weights: np.ndarray) -> np.ndarray:
+        """The minimum, within the bounds, of the objective's quadratic model at `weights`."""
+        response, payoffs = self.lookahead * self.agreement, self.payoffs(weights)
+        _, slope, curvature = _soft_log(payoffs)
+        fairness = self.fairness_weight * self.entitlements
+        consensus = self.consensus_weight / len(weights) * _disproportion(self.entitlements)
+        gradient = response @ (weights - self.shares - fairness * slope + consensus @ payoffs)
+        hessian = response + response @ (consensus - np.diag(fairness * curvature)) @ response
+
+        lowest, root = _LEAST_PART_OF_SHARE * self.shares, cholesky(hessian)
+        target = root @ (weights - lowest) - solve_triangular(root, gradient, trans="T")
+        return lowest + nnls(root, target, maxiter=100 * len(weights))[0]
+
+
+def _soft_log(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """log x and its two derivatives. Below the knee it goes on as its quadratic, so that losses have a finite cost."""
+    above = np.maximum(x, _LOG_KNEE)
+    below = (x - above) / above
+    return np.log(above) + below - below**2 / 2, (1 - below) / above, -1 / above**2
+
+
+def _disproportion(entitlements: np.ndarray) -> np.ndarray:
+    """The projection that removes the component along w."""
+    return np.eye(len(entitlements)) - np.outer(entitlements, entitlements) / (entitlements @ entitlements)

@@ -1,0 +1,47 @@
+"""Who the model is trained for."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Stakeholder:
+    """A party whose preferences count.
+
+    Args:
+        name: The name under which it appears in the data, the logs and the record.
+        entitlement: Its claim beside the others'. Only the ratios matter. With 0 it is measured but not trained for.
+        reward: Its reward, for the trainers that generate replies.
+    """
+
+    name: str
+    entitlement: float = 1.0
+    reward: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise ValueError(f"A stakeholder's `name` must be non-empty text, got {self.name!r}.")
+        is_number = isinstance(self.entitlement, Real) and not isinstance(self.entitlement, bool)
+        if not (is_number and math.isfinite(self.entitlement) and self.entitlement >= 0):
+            raise ValueError(
+                f"The `entitlement` of {self.name!r} must be a finite number, at least 0, got {self.entitlement!r}."
+            )
+
+
+def as_stakeholders(given: Iterable[Stakeholder | str] | Mapping[str, float]) -> list[Stakeholder]:
+    """Check a list of stakeholders or names, or a mapping from names to entitlements."""
+    if isinstance(given, str | Stakeholder):
+        raise ValueError(f"`stakeholders` must be a list, got {given!r}.")
+    if isinstance(given, Mapping):
+        stakeholders = [Stakeholder(name, entitlement) for name, entitlement in given.items()]
+    else:
+        stakeholders = [item if isinstance(item, Stakeholder) else Stakeholder(item) for item in given]
+    if repeated := [name for name, count in Counter(s.name for s in stakeholders).items() if count > 1]:
+        raise ValueError(f"`stakeholders` must have different names, got {repeated[0]!r} more than once.")
+    if not any(stakeholder.entitlement for stakeholder in stakeholders):
+        raise ValueError("`stakeholders` must include one whose entitlement is above 0.")
+    return stakeholders

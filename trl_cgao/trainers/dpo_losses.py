@@ -1,0 +1,117 @@
+"""Each stakeholder's DPO loss, taken from TRL's own loss code.
+
+TRL returns only the mean loss of a batch. But its `_compute_loss` just calls the model that it is given, so it can be
+handed log-probabilities that are already computed, for any subset of pairs and in either order.
+"""
+
+import copy
+from collections import defaultdict
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from trl import DPOTrainer
+
+_SCORES = ("log_probs", "entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
+_NO_COLLECTIVES = SimpleNamespace(device=torch.device("cpu"), gather=Tensor.detach, gather_for_metrics=Tensor.detach)
+
+
+@dataclass(frozen=True)
+class ScoredPairs:
+    """B pairs as 2B sequences, the chosen ones first.
+
+    Attributes:
+        batch: `input_ids`, `attention_mask` and `completion_mask`, each (2B, T).
+        scores: The policy's `log_probs` and the statistics that TRL logs, each (2B, T − 1), without gradients.
+        reference: (2B,) the reference policy's log-probability of each reply.
+    """
+
+    batch: dict[str, Tensor]
+    scores: dict[str, Tensor]
+    reference: Tensor
+
+    @classmethod
+    def of(cls, inputs: dict[str, Tensor], outputs: Any, reference: Tensor) -> "ScoredPairs":
+        # Prompt tuning puts virtual tokens before the real ones.
+        length = inputs["input_ids"].size(1) - 1
+        return cls(
+            {name: inputs[name] for name in ("input_ids", "attention_mask", "completion_mask")},
+            {name: outputs[name].detach()[:, -length:] for name in _SCORES if name in outputs},
+            reference,
+        )
+
+    def take(self, sequences: Tensor) -> "ScoredPairs":
+        """A copy on the CPU, where TRL's many small operations cause no waits for a device."""
+        batch, scores = ({k: v.cpu()[sequences] for k, v in part.items()} for part in (self.batch, self.scores))
+        return ScoredPairs(batch, scores, self.reference.cpu()[sequences])
+
+    def margins(self, ld_alpha: float | None) -> Tensor:
+        """(B,) how much more than the reference the policy prefers the chosen reply, as a log-ratio."""
+        log_probs = self.scores["log_probs"]
+        if ld_alpha is not None:
+            position = self.batch["completion_mask"][:, 1:].cumsum(dim=1)
+            shorter = torch.minimum(*position[:, -1:].chunk(2)).repeat(2, 1)
+            log_probs = torch.where(position > shorter, ld_alpha * log_probs, log_probs)
+        return torch.sub(*(log_probs.sum(dim=1) - self.reference).chunk(2))
+
+
+class PairLosses(NamedTuple):
+    """The losses of B pairs, as given and with their replies swapped, on the CPU.
+
+    A label y counts the pair as given with weight y, and swapped with weight 1 − y.
+
+    Attributes:
+        votes: (2, B, n) those weights for each stakeholder; 0 where it has no opinion.
+        losses: (2, B) each pair's loss, averaged over the pairs with the same votes.
+        slopes: (2, B, 2·(T − 1)) ∂loss/∂log p for the tokens of the chosen and then of the rejected reply.
+    """
+
+    votes: Tensor
+    losses: Tensor
+    slopes: Tensor
+
+    def by_stakeholder(self) -> Tensor:
+        """(B, n)"""
+        return torch.einsum("obn,ob->bn", self.votes, self.losses)
+
+    def slopes_by_stakeholder(self) -> Tensor:
+        """(B, n, 2·(T − 1))"""
+        return torch.einsum("obn,obt->bnt", self.votes, self.slopes)
+
+
+def pair_losses(trainer: DPOTrainer, pairs: ScoredPairs, labels: Tensor) -> PairLosses:
+    """Run TRL's loss once on each set of pairs with the same votes. `labels` is (B, n), with NaN for no opinion."""
+    size = len(labels)
+    votes = torch.stack([labels, 1 - labels]).nan_to_num().cpu().double()
+    kinds, kind_of = votes.flatten(0, 1).unique(dim=0, return_inverse=True)
+    quiet = stand_in(trainer, accelerator=_NO_COLLECTIVES, _metrics=defaultdict(lambda: defaultdict(list)))
+    losses = votes.new_zeros(2 * size)
+    slopes = votes.new_zeros(2 * size, 2, pairs.scores["log_probs"].size(1))
+    for kind in kinds.any(dim=1).nonzero():
+        # Sequence k is the preferred reply of pair k as given if k < B, and of pair k − B swapped otherwise.
+        preferred = (kind_of == kind).nonzero().squeeze(1)
+        part = pairs.take(torch.cat([preferred, (preferred + size) % (2 * size)]))
+        with torch.enable_grad():
+            log_probs = part.scores["log_probs"].requires_grad_()
+            loss = trl_loss(quiet, part)
+            (slope,) = torch.autograd.grad(loss * len(preferred), log_probs)
+        losses[preferred] = loss.item()
+        slopes[preferred] = torch.stack((slope * part.batch["completion_mask"][:, 1:]).chunk(2), dim=1).double()
+    slopes[size:] = slopes[size:].flip(1)
+    return PairLosses(votes, losses.view(2, size), slopes.view(2, size, -1))
+
+
+def trl_loss(trainer: DPOTrainer, pairs: ScoredPairs) -> Tensor:
+    """TRL's loss on `pairs`, which also logs TRL's metrics. `trainer` must be a `stand_in`."""
+    chosen, rejected = pairs.reference.chunk(2)
+    inputs = pairs.batch | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
+    return DPOTrainer._compute_loss(trainer, lambda **_: SimpleNamespace(**pairs.scores), inputs, False)
+
+
+def stand_in(trainer: DPOTrainer, **attributes: Any) -> DPOTrainer:
+    """A shallow copy of `trainer` that takes the reference from the batch and runs no model."""
+    double = copy.copy(trainer)
+    vars(double).update(precompute_ref_logps=True, aux_loss_enabled=False, **attributes)
+    return double

@@ -1,0 +1,102 @@
+"""Stakeholders' labels on preference pairs, from a data set to a batch."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from datasets import Dataset, IterableDataset
+
+from ..data.rows import DEFAULT_STAKEHOLDER, labels_of
+from ..stakeholder import Stakeholder, as_stakeholders
+
+LABEL_COLUMNS = ["stakeholder", "preferences"]
+# In a batch: (pairs, stakeholders), the probability that `chosen` is better, or NaN for no opinion.
+LABELS = "stakeholder_labels"
+
+
+@dataclass
+class LabelCollator:
+    """Adds `LABELS` to the batches of another collator."""
+
+    collator: Callable[[list[dict[str, Any]]], dict[str, Any]]
+    names: list[str]
+
+    def __call__(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        labels = [labels_of(example, owner_of_unlabelled(self.names)) for example in examples]
+        check_known({name for row in labels for name in row}, self.names, "a batch")
+        matrix = torch.tensor([[row.get(name, math.nan) for name in self.names] for row in labels])
+        return {**self.collator(examples), LABELS: matrix}
+
+
+def find_stakeholders(
+    given: Iterable[Stakeholder | str] | Mapping[str, float] | None, train_dataset: Any, eval_dataset: Any
+) -> list[Stakeholder]:
+    """The `given` stakeholders checked against the data or, if none are given, those of the training data."""
+    if not isinstance(train_dataset, Dataset | IterableDataset):
+        error = ValueError if train_dataset is None else TypeError
+        raise error(f"`train_dataset` must be a `Dataset` or `IterableDataset`, got {type(train_dataset).__name__}.")
+    stakeholders = [] if given is None else as_stakeholders(given)
+    names = [stakeholder.name for stakeholder in stakeholders]
+    counts = _check_rows(train_dataset, "train_dataset", names)
+    streamed = isinstance(train_dataset, IterableDataset)
+    if given is None:
+        if streamed and set(counts) != {DEFAULT_STAKEHOLDER}:
+            raise ValueError("A streamed `train_dataset` cannot be searched for names, so list them in `stakeholders`.")
+        if not counts:
+            raise ValueError("No row of `train_dataset` has a stakeholder's opinion.")
+        names = sorted(counts)
+        stakeholders = as_stakeholders(names)
+    check_known(counts, names, "`train_dataset`")
+    if not streamed:
+        check_all_have_rows(counts, names)
+    held_out = eval_dataset if isinstance(eval_dataset, dict) else {"eval_dataset": eval_dataset}
+    for name, dataset in held_out.items():
+        if dataset is not None:
+            check_known(_check_rows(dataset, name, names), names, f"`{name}`")
+    return stakeholders
+
+
+def count_labels(dataset: Dataset | IterableDataset, name: str, names: list[str]) -> Counter[str]:
+    """The number of rows on which each stakeholder has an opinion. Of a stream, only the first row is read."""
+    if isinstance(dataset, IterableDataset):
+        rows = list(dataset.take(1))
+    elif columns := [column for column in LABEL_COLUMNS if column in dataset.column_names]:
+        rows = dataset.select_columns(columns).with_format(None)
+    else:
+        rows = [{}] * len(dataset)
+    counts = Counter[str]()
+    for index, row in enumerate(rows):
+        try:
+            counts.update(labels_of(row, owner_of_unlabelled(names)).keys())
+        except ValueError as error:
+            raise ValueError(f"`{name}`, row {index}: {error}") from error
+    return counts
+
+
+def owner_of_unlabelled(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else DEFAULT_STAKEHOLDER
+
+
+def check_known(found: Iterable[str], names: list[str], where: str) -> None:
+    if DEFAULT_STAKEHOLDER in (unknown := sorted(set(found) - set(names))):
+        raise ValueError(f"The stakeholders are {names}, but {where} has no column `stakeholder` or `preferences`.")
+    if unknown:
+        raise ValueError(f"Unknown stakeholder {unknown[0]!r} in {where}. The stakeholders are {names}.")
+
+
+def check_all_have_rows(counts: Counter[str], names: list[str]) -> None:
+    if missing := [name for name in names if not counts[name]]:
+        raise ValueError(
+            f"The stakeholder {missing[0]!r} has no usable row in `train_dataset`, only {list(counts)} do."
+        )
+
+
+def _check_rows(dataset: Dataset | IterableDataset, name: str, names: list[str]) -> Counter[str]:
+    if (first := next(iter(dataset), None)) is None:
+        raise ValueError(f"`{name}` is empty.")
+    if missing := [column for column in ("chosen", "rejected") if column not in first]:
+        raise ValueError(f"`{name}` has no column `{missing[0]}`, only {list(first)}.")
+    return count_labels(dataset, name, names)
