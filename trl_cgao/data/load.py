@@ -26,10 +26,7 @@ def load_preferences(source: str | os.PathLike, **options: Any) -> datasets.Data
 
     The arguments are those of `read_preferences`.
     """
-    rows, dropped = read_preferences(source, **options)
-    if dropped:
-        logger.warning("%s: kept %d pairs and dropped %s.", source, len(rows), describe_counts(dropped))
-    return as_dataset(rows)
+    return as_dataset(read_preferences(source, **options)[0])
 
 
 def read_preferences(
@@ -81,6 +78,8 @@ def read_preferences(
     if stakeholder is not None:
         for row in rows:
             row["preferences"] = {stakeholder: row["preferences"][names[0]]}
+    if dropped:
+        logger.warning("%s: kept %d pairs and dropped %s.", source, len(rows), describe_counts(dropped))
     return rows, dropped
 
 

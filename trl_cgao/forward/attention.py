@@ -9,6 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .packing import Packing
 
+_LONGEST_UNFUSED = 2048
+
 
 class PackedMask(Tensor):
     """An attention mask that makes `scaled_dot_product_attention` work on one group at a time.
@@ -19,13 +21,13 @@ class PackedMask(Tensor):
 
     packing: Packing
     window: int | None
-    _visibility: dict[int | None, list[Tensor]]
+    _biases: dict[int | None, list[Tensor]]
 
     @classmethod
     def of(cls, packing: Packing, window: int | None = None) -> "PackedMask":
         # Its shape fits no attention scores, so a model that reads it as a plain mask fails instead of leaking.
         mask = torch.empty(1, 1, 0, 0, dtype=torch.bool).as_subclass(cls)
-        mask.packing, mask.window, mask._visibility = packing, window, {}
+        mask.packing, mask.window, mask._biases = packing, window, {}
         return mask
 
     def to(self, *args: Any, **kwargs: Any) -> "PackedMask":
@@ -33,14 +35,15 @@ class PackedMask(Tensor):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
         """Attention on (1, heads, N, size) inputs. `options` are those of `scaled_dot_product_attention`."""
-        if window not in self._visibility:
-            self._visibility[window] = self.packing.visibility(window)
+        if window not in self._biases:
+            self._biases[window] = [
+                torch.where(visible, 0.0, -torch.inf).to(value) for visible in self.packing.visibility(window)
+            ]
+        # Tokens come first in memory, so splitting and joining along them copies the least.
         groups = (states.transpose(1, 2).split(self.packing.group_sizes, dim=1) for states in (query, key, value))
         outputs = [
-            scaled_dot_product_attention(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible.to(q.device), **options
-            ).transpose(1, 2)
-            for q, k, v, visible in zip(*groups, self._visibility[window], strict=True)
+            _attention(*(states.transpose(1, 2) for states in group), bias.to(value.device), **options).transpose(1, 2)
+            for *group, bias in zip(*groups, self._biases[window], strict=True)
         ]
         return torch.cat(outputs, dim=1).transpose(1, 2)
 
@@ -51,3 +54,37 @@ class PackedMask(Tensor):
         options = dict(kwargs or {})
         mask = options.pop("attn_mask")
         return mask.attend(*args, window=mask.window, **options)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, **options: Any) -> Tensor:
+    # On a CPU, the fused kernel runs at float32's rate, and two bfloat16 products take less than half its time.
+    if value.is_cpu and value.dtype == torch.bfloat16 and len(bias) <= _LONGEST_UNFUSED and not options["dropout_p"]:
+        return _UnfusedAttention.apply(query, key, value, bias, options["scale"] or query.size(-1) ** -0.5)
+    return scaled_dot_product_attention(query, key, value, bias, **options)
+
+
+class _UnfusedAttention(torch.autograd.Function):
+    """softmax(scale·QKᵀ + bias)·V. The length² weights are computed again in the backward pass, not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
+        # Query heads that share a key head are stacked into one matrix.
+        queries = query.to(value.dtype).reshape(key.size(1), -1, query.size(-1))
+        keys, values = key[0].to(value.dtype).contiguous(), value[0].contiguous()
+        ctx.save_for_backward(queries, keys, values, bias)
+        ctx.scale = scale
+        return (_weights(queries, keys, bias, scale) @ values).view(*query.shape[:-1], -1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, bias = ctx.saved_tensors
+        weights = _weights(queries, keys, bias, ctx.scale)
+        stacked = gradient.reshape(len(keys), -1, gradient.size(-1))
+        scores = torch.ops.aten._softmax_backward_data(stacked @ values.mT, weights, -1, weights.dtype)
+        query_gradient = (scores @ keys).mul_(ctx.scale).view(*gradient.shape[:-1], -1)
+        return query_gradient, (scores.mT @ queries).mul_(ctx.scale)[None], (weights.mT @ stacked)[None], None, None
+
+
+def _weights(queries: Tensor, keys: Tensor, bias: Tensor, scale: float) -> Tensor:
+    scores = (queries @ keys.mT).view(-1, *bias.shape)
+    return torch.add(bias, scores, alpha=scale, out=scores).softmax(dim=-1).view(len(keys), -1, len(bias))

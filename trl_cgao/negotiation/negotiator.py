@@ -40,6 +40,7 @@ class Negotiator:
             "same_step_counts": np.zeros((n, n)),
             "same_step_gradients": np.zeros((n, n)),
             "overstatement": np.zeros(n),
+            "total_weights": np.zeros(n),
             "previous_weights": self.entitlements.copy(),
         }
         self.outcome = self._negotiate()
@@ -58,6 +59,12 @@ class Negotiator:
         products = gradients @ gradients.T - self.state["same_step_gradients"]
         return _ratio(products, np.where(pairs > 1e-6 * all_pairs, pairs, 0))
 
+    @property
+    def mean_weights(self) -> np.ndarray:
+        """The mean of the weights over all steps so far."""
+        total = self.state["total_weights"]
+        return total / total.sum() if total.any() else self.outcome.weights
+
     def update(self, step: Measurement) -> None:
         """Take in one step's measurement and choose the weights for the next."""
         state = self.state
@@ -65,6 +72,7 @@ class Negotiator:
             state[name] = self.decay * state[name] + value
         state["same_step_counts"] = self.decay**2 * state["same_step_counts"] + np.outer(step.counts, step.counts)
         state["same_step_gradients"] = self.decay**2 * state["same_step_gradients"] + step.gradients @ step.gradients.T
+        state["total_weights"] = state["total_weights"] + self.outcome.weights
         state["previous_weights"] = self.outcome.weights
         self.outcome = self._negotiate()
 

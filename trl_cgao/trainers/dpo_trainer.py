@@ -1,6 +1,7 @@
 import copy
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -217,7 +218,7 @@ class CGAODPOTrainer(NegotiatingTrainer, DPOTrainer):
         """Pairs that were already trained on overstate the gains, so measure those on held-out pairs now and then."""
         datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         if not (datasets := [dataset for dataset in datasets if isinstance(dataset, Dataset)]):
-            logger.warning_once("Pairs now repeat. Without an `eval_dataset`, the gains count what was memorised too.")  # type: ignore[attr-defined]
+            warnings.warn("Pairs repeat: without an `eval_dataset`, gains include what was memorised.", stacklevel=1)
             return
         steps = _TRAINING_PER_HELD_OUT_PAIR * sum(map(len, datasets)) / self.get_total_train_batch_size(self.args)
         if self.state.global_step % max(_LEAST_STEPS_BETWEEN_CORRECTIONS, math.ceil(steps)):

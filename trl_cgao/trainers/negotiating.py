@@ -43,6 +43,7 @@ class NegotiatingTrainer(Trainer):
             "options": self.args.negotiation_options(),
             "entitlements": {stakeholder.name: float(stakeholder.entitlement) for stakeholder in self.stakeholders},
             "weights": self._by_name(outcome.weights),
+            "mean_weights": self._by_name(self.negotiator.mean_weights),
             "shares": self._by_name(outcome.shares),
             "gains": self._by_name(self.negotiator.gains),
             "agreement": self.negotiator.agreement.tolist(),
@@ -52,6 +53,14 @@ class NegotiatingTrainer(Trainer):
             and {"coalition": [names[i] for i in objection.coalition], "excess": objection.excess},
             "history": self.state.log_history,
         }
+
+    def save_record(self, output_dir: str | None = None) -> None:
+        """Write `record()` as JSON. `save_model` does so too."""
+        if self.args.should_save:
+            # JSON has no NaN or infinity, which the gradient norm of a skipped step can be.
+            record = json.loads(json.dumps(self.record(), default=float), parse_constant=lambda _: None)
+            text = json.dumps(record, indent=1, ensure_ascii=False)
+            Path(output_dir or self.args.output_dir, RECORD_FILE).write_text(text + "\n", encoding="utf-8")
 
     def _start_negotiation(self, width: int) -> None:
         parallelism = self.accelerator.parallelism_config
@@ -79,11 +88,7 @@ class NegotiatingTrainer(Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         super()._save(output_dir, state_dict)
-        if self.args.should_save:
-            # JSON has no NaN or infinity, which the gradient norm of a skipped step can be.
-            record = json.loads(json.dumps(self.record(), default=float), parse_constant=lambda _: None)
-            text = json.dumps(record, indent=1, ensure_ascii=False)
-            Path(output_dir or self.args.output_dir, RECORD_FILE).write_text(text + "\n", encoding="utf-8")
+        self.save_record(output_dir)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)

@@ -1,0 +1,28 @@
+# DPO for three stakeholders, sized for two CPU cores. The figures to expect are in docs/dpo.md.
+#   accelerate launch -m trl_cgao dpo --config recipes/dpo_gpt_neo_125m_cpu.yaml
+model_name_or_path: EleutherAI/gpt-neo-125m
+output_dir: runs/dpo-gpt-neo-125m
+
+# The published splits are pooled, sampled, and split again by prompt.
+data:
+  - {source: hh-rlhf/helpful-base, stakeholder: helpful, split: all, max_rows: 900}
+  - {source: hh-rlhf/harmless-base, stakeholder: harmless, split: all, max_rows: 900}
+  - {source: webgpt, stakeholder: webgpt, max_rows: 900}
+stakeholders: {helpful: 1, harmless: 1, webgpt: 1}
+validation_fraction: 0.05
+test_fraction: 0.2
+max_length: 512
+
+use_peft: true
+lora_r: 16
+lora_alpha: 32
+lora_target_modules: [q_proj, v_proj]
+
+learning_rate: 2.0e-4
+per_device_train_batch_size: 8
+num_train_epochs: 1
+activation_checkpointing: false
+logging_steps: 20
+eval_strategy: epoch
+save_steps: 50
+save_total_limit: 2

@@ -1,0 +1,31 @@
+"""The `trl-cgao` command."""
+
+import argparse
+import sys
+from importlib import import_module
+
+COMMANDS = {
+    "demo": "Train a small model on synthetic data, with negotiated and with uniform weights.",
+    "sft": "Fine-tune on the preferred replies with TRL's own trainer, as the step before the others.",
+    "dpo": "Train for several stakeholders on preference pairs.",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="trl-cgao",
+        description="Fine-tune one language model for several stakeholders who disagree.",
+        epilog="`trl-cgao COMMAND --help` lists a command's options.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    # Only the chosen command is imported, since torch takes seconds to load.
+    name = parser.parse_args(argv[:1]).command
+    command = import_module(f".{name}", __name__)
+    try:
+        job = command.prepare(argv[1:])
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"trl-cgao {name}: error: {error}\n")
+    job()

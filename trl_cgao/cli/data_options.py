@@ -1,0 +1,75 @@
+"""The part of a recipe that says what to train on, and for whom."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+from datasets import DatasetDict
+
+from ..data.load import as_dataset, check_keys, read_preferences
+from ..data.rows import DEFAULT_STAKEHOLDER, Row
+from ..data.splits import prompt_lot, split_by_prompt
+from ..stakeholder import Stakeholder, as_stakeholders
+
+_SOURCE_KEYS = [*inspect.signature(read_preferences).parameters, "max_rows"]
+
+
+@dataclass
+class DataOptions:
+    """`data` and `stakeholders` are YAML, in a recipe and on the command line."""
+
+    data: str | None = field(
+        default=None,
+        metadata={
+            "help": "A file, a folder or a data set's name; or a list of those, each perhaps a mapping with `source`, "
+            "`max_rows` and the options of `load_preferences`.",
+            "aliases": ["--dataset_name"],
+        },
+    )
+    data_root: str | None = field(
+        default=None, metadata={"help": "A folder in which all sources are looked up, instead of the hub."}
+    )
+    stakeholders: str | None = field(
+        default=None,
+        metadata={"help": "A mapping from names to entitlements. By default everyone in the data, as equals."},
+    )
+    validation_fraction: float = field(default=0.05, metadata={"help": "Prompts held out for use during training."})
+    test_fraction: float = field(default=0.05, metadata={"help": "Prompts held out for the final figures."})
+    split_seed: int = field(default=0, metadata={"help": "Picks the held-out prompts, whatever `seed` is."})
+
+    def listed_stakeholders(self) -> list[Stakeholder] | None:
+        given = _structured("stakeholders", self.stakeholders)
+        if given is None:
+            return None
+        if not isinstance(given, dict | list):
+            raise ValueError(f"`stakeholders` must map names to entitlements, as in '{{a: 2, b: 1}}', got {given!r}.")
+        return as_stakeholders(given)
+
+    def load(self) -> tuple[DatasetDict, dict[str, dict[str, int]]]:
+        """The splits of all sources together, and each source's dropped rows by reason."""
+        if not (sources := _structured("data", self.data)):
+            raise ValueError("`data` is required: a file, a folder, a data set's name, or a list of those.")
+        rows: list[Row] = []
+        dropped = {}
+        for source in sources if isinstance(sources, list) else [sources]:
+            options = dict(source) if isinstance(source, dict) else {"source": str(source)}
+            check_keys("data", options, _SOURCE_KEYS)
+            if "source" not in options:
+                raise ValueError(f"Each entry of `data` needs a `source`, got {source}.")
+            max_rows = options.pop("max_rows", None)
+            if max_rows is not None and not (isinstance(max_rows, int) and max_rows > 0):
+                raise ValueError(f"`max_rows` must be a whole number above 0, got {max_rows!r}.")
+            kept, reasons = read_preferences(**{"data_root": self.data_root} | options)
+            rows += kept if max_rows is None else sorted(kept, key=lambda row: prompt_lot(row, "sample"))[:max_rows]
+            dropped[options["source"]] = dict(reasons)
+        if 0 < sum(DEFAULT_STAKEHOLDER in row["preferences"] for row in rows) < len(rows):
+            raise ValueError("One source in `data` names no stakeholder. Give it `stakeholder: NAME`.")
+        return split_by_prompt(as_dataset(rows), self.validation_fraction, self.test_fraction, self.split_seed), dropped
+
+
+def _structured(name: str, value: Any) -> Any:
+    try:
+        return yaml.safe_load(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    except yaml.YAMLError as error:
+        raise ValueError(f"`{name}` is not valid YAML: {error}") from error

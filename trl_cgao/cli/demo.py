@@ -1,0 +1,81 @@
+"""`trl-cgao demo`"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import datasets
+from peft import LoraConfig
+
+from ..data.load import as_dataset
+from ..data.splits import split_by_prompt
+from ..data.synthetic import TASTES, synthetic_preferences
+from ..trainers import CGAODPOConfig, CGAODPOTrainer
+from .display import gain_text, hide_set_up_bars, print_table
+from .dpo import train_and_test
+from .options import parse_options, protect_earlier_run
+
+_RESULTS_FILE = "demo.json"
+_WEIGHTINGS = {"uniform": "fixed", "CGAO": "cgao"}
+
+
+@dataclass
+class DemoOptions:
+    output_dir: str = field(default="runs/demo", metadata={"help": "Where the CGAO adapter and the results go."})
+    model_name_or_path: str = field(default="EleutherAI/pythia-70m", metadata={"help": "The model to train."})
+    max_steps: int = field(default=60, metadata={"help": "Optimizer steps for each weighting."})
+    seed: int = field(default=0, metadata={"help": "Seeds the data and the training."})
+
+
+def prepare(argv: list[str]) -> Callable[[], None]:
+    (options,) = parse_options("demo", argv, DemoOptions)
+    if not Path(options.output_dir, _RESULTS_FILE).exists():
+        protect_earlier_run(options.output_dir)
+    hide_set_up_bars()
+    datasets.disable_progress_bars()
+    splits = split_by_prompt(as_dataset(synthetic_preferences(seed=options.seed)), validation=0, test=0.2)
+    trainers = {label: _trainer(options, weighting, splits["train"]) for label, weighting in _WEIGHTINGS.items()}
+    return partial(_run, trainers, splits["test"], Path(options.output_dir))
+
+
+def _trainer(options: DemoOptions, weighting: str, rows: datasets.Dataset) -> CGAODPOTrainer:
+    args = CGAODPOConfig(
+        options.output_dir,
+        weighting=weighting,
+        max_steps=options.max_steps,
+        seed=options.seed,
+        learning_rate=2e-4,
+        # pythia-70m's logits are too large for bfloat16.
+        bf16=False,
+        activation_checkpointing=False,
+        save_strategy="no",
+        logging_steps=20,
+    )
+    return CGAODPOTrainer(
+        options.model_name_or_path,
+        args=args,
+        train_dataset=rows,
+        stakeholders=list(TASTES),
+        peft_config=LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM"),
+    )
+
+
+def _run(trainers: dict[str, CGAODPOTrainer], test: datasets.Dataset, output_dir: Path) -> None:
+    print("Synthetic preferences: students, hobbyists and parents like excited replies. Experts dislike them.")
+    results = {}
+    for label, trainer in trainers.items():
+        print(f"\nTraining with {label} weights", flush=True)
+        results[label] = train_and_test(trainer, test, save=label == "CGAO")
+    (output_dir / _RESULTS_FILE).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    weights = trainers["CGAO"].negotiator.mean_weights
+    print_table(
+        ["stakeholder", "gain, uniform", "gain, CGAO", "mean weight, CGAO"],
+        [
+            [name, *(gain_text(metrics, name) for metrics in results.values()), f"{weight:.2f}"]
+            for name, weight in zip(TASTES, weights, strict=True)
+        ],
+        "Gains are on held-out prompts, ± one standard error. Below 0, a stakeholder is worse off than before training.\n"
+        f"The CGAO adapter is in {output_dir}.",
+    )

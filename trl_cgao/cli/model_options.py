@@ -1,0 +1,47 @@
+"""The part of a recipe that says which model to train."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+from transformers.utils import find_adapter_config_file
+from trl import ModelConfig, get_peft_config, get_quantization_config
+
+
+@dataclass
+class ModelOptions(ModelConfig):
+    """TRL's model options. `model_name_or_path` may also be an adapter, whose training then continues."""
+
+    dtype: str | None = field(
+        default=None,
+        metadata={
+            "help": "The type of the weights. By default bfloat16 under LoRA where it is fast, and else float32.",
+            "choices": ["auto", "bfloat16", "float16", "float32"],
+        },
+    )
+
+    def trainer_arguments(self, args: Any) -> dict[str, Any]:
+        """The arguments that give a TRL trainer this model. Sets `args.model_init_kwargs`."""
+        if not (name := self.model_name_or_path):
+            raise ValueError("`model_name_or_path` is required.")
+        is_adapter = find_adapter_config_file(name, revision=self.model_revision) is not None
+        # Small updates vanish in bfloat16 weights, so only frozen ones get that type.
+        frozen_in_bfloat16 = args.bf16 and (self.use_peft or is_adapter)
+        loading = {
+            "revision": self.model_revision,
+            "trust_remote_code": args.trust_remote_code,
+            "attn_implementation": self.attn_implementation,
+            "dtype": self.dtype or ("bfloat16" if frozen_in_bfloat16 else "float32"),
+        } | (args.model_init_kwargs or {})
+        quantization = get_quantization_config(self)
+        if not is_adapter:
+            args.model_init_kwargs = loading
+            return {"model": name, "peft_config": get_peft_config(self), "quantization_config": quantization}
+        if quantization is not None:
+            loading |= {"quantization_config": quantization, "device_map": {"": PartialState().device}}
+        model = AutoPeftModelForCausalLM.from_pretrained(name, is_trainable=True, **loading)
+        has_tokenizer = Path(name, "tokenizer_config.json").exists()
+        return {"model": model, "processing_class": AutoTokenizer.from_pretrained(name) if has_tokenizer else None}
