@@ -1,5 +1,7 @@
 """What the machine at hand can do."""
 
+import os
+
 import torch
 
 
@@ -13,3 +15,11 @@ def has_fast_bfloat16(use_cpu: bool) -> bool:
         capabilities = torch.cpu.get_capabilities()
         return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def reclaim_cpu_cores() -> None:
+    """`accelerate launch` limits even a lone process to one thread, which suits only training on an accelerator."""
+    launched_alone = "ACCELERATE_DYNAMO_BACKEND" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) == 1
+    if launched_alone and torch.get_num_threads() == 1:
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(min(allowed, torch.cpu.get_capabilities()["num_physical_cores"]))

@@ -76,6 +76,6 @@ def _run(trainers: dict[str, CGAODPOTrainer], test: datasets.Dataset, output_dir
             [name, *(gain_text(metrics, name) for metrics in results.values()), f"{weight:.2f}"]
             for name, weight in zip(TASTES, weights, strict=True)
         ],
-        "Gains are on held-out prompts, ± one standard error. Below 0, a stakeholder is worse off than before training.\n"
+        "Gains are on held-out prompts, ± one standard error. Below 0 is worse than before training.\n"
         f"The CGAO adapter is in {output_dir}.",
     )

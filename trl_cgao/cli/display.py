@@ -25,6 +25,7 @@ class CompactProgress(ProgressCallback):
                 weight = "" if prefix else f" weight {logs[f'cgao/weight/{name}']:.2f}"
                 line += f" | {name}{weight} gain {gain:+.3f}"
         self.training_bar.write(line)
+        sys.stdout.flush()
 
 
 def show_compact_progress(trainer: Trainer) -> None:

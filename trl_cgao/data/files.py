@@ -31,7 +31,7 @@ def data_files(path: Path, split: str) -> list[Path]:
     """The file itself, or a folder's data files. Those named as test or validation data are not in `train`."""
     if not path.is_dir():
         return [path]
-    files = sorted(file for file in path.iterdir() if _format(file) in _READERS and not file.name.startswith("."))
+    files = sorted(file for file in path.iterdir() if is_data_file(file) and not file.name.startswith("."))
     if not (selected := [file for file in files if split in ("all", _split_of(file))]):
         held = sorted(entry.name for entry in path.iterdir())
         raise ValueError(f"{path} holds no data file for the split {split!r}. It holds {held}.")
@@ -39,7 +39,7 @@ def data_files(path: Path, split: str) -> list[Path]:
 
 
 def read_records(file: Path) -> Records:
-    if _format(file) not in _READERS:
+    if not is_data_file(file):
         raise ValueError(f"{file} must end in one of {list(_READERS)}, with or without .gz after it.")
     try:
         for place, record in _READERS[_format(file)](file):
@@ -48,6 +48,10 @@ def read_records(file: Path) -> Records:
         raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, OSError, EOFError, csv.Error) as error:
         raise ValueError(f"{file} cannot be read: {error}") from error
+
+
+def is_data_file(file: Path) -> bool:
+    return _format(file) in _READERS
 
 
 def _format(file: Path) -> str:

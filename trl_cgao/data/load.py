@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields
@@ -13,7 +14,7 @@ from typing import Any
 import datasets
 
 from .columns import Columns, compare
-from .files import Records, data_files, read_records
+from .files import Records, data_files, is_data_file, read_records
 from .published import HUB_SOURCES, flatten_webgpt, hh_stakeholder, known_parts, published_columns
 from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank
 from .styles import STYLES, restyle
@@ -118,9 +119,10 @@ def _tables(source: str, split: str, data_root: str | os.PathLike | None) -> Ite
     elif path.exists():
         paths = sorted(part for part in path.glob("*") if hh_stakeholder(part.name)) or [path]
     else:
-        if not parts and (
-            data_root is not None or source.count("/") != 1 or path.parent.exists() or "." in source[-8:]
-        ):
+        on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not (
+            data_root or path.parent.exists() or is_data_file(path)
+        )
+        if not (parts or on_hub):
             raise FileNotFoundError(f"{path} is no file or folder, and not one of the known names {list(HUB_SOURCES)}.")
         for arguments in [HUB_SOURCES[part] for part in parts] or [{"path": source}]:
             table = datasets.load_dataset(**arguments, split=split)

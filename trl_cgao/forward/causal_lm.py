@@ -60,6 +60,15 @@ def enable_packing(model: nn.Module) -> None:
 
 def hidden_states(model: Any, packing: Packing) -> Tensor:
     """The backbone's last hidden states (N, size)."""
+    limit = model.config.max_position_embeddings
+    if (
+        not hasattr(model.config, "rope_parameters")
+        and packing.index.size(1) > limit
+        and packing.positions.max() >= limit
+    ):
+        raise ValueError(
+            f"The model has {limit} positions, and a sequence is longer. Set `max_length` to at most that."
+        )
     window = getattr(model.config, "sliding_window", None)
     mask: PackedMask | dict[str, PackedMask] = PackedMask.of(packing, window)
     if getattr(model.config, "layer_types", None):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..hardware import has_accelerator, has_fast_bfloat16
+from ..hardware import has_accelerator, has_fast_bfloat16, reclaim_cpu_cores
 
 
 @dataclass
@@ -15,8 +15,10 @@ class ForwardOptions:
 
 
 def pick_hardware(config: Any) -> None:
-    """Settle the device and precision that the user left open. TRL's configs refuse a CPU unless they are told of it."""
+    """Settle the device and precision that the user left open. TRL refuses a CPU unless it is told of it."""
     config.use_cpu = config.use_cpu or not has_accelerator()
+    if config.use_cpu:
+        reclaim_cpu_cores()
     if config.bf16 is None and not has_fast_bfloat16(config.use_cpu):
         config.bf16 = False
 

@@ -1,0 +1,121 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from datasets import Dataset
+from tiny import random_pairs
+
+from trl_cgao.cli import main
+
+RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))
+
+
+@pytest.fixture
+def recipe(tiny_neo, tmp_path):
+    rows = [row | {"stakeholder": ["[red]a", "b"][i % 2]} for i, row in enumerate(random_pairs(80))]
+    Dataset.from_list(rows).to_json(tmp_path / "pairs.jsonl")
+    (path := tmp_path / "recipe.yaml").write_text(
+        f"model_name_or_path: {tiny_neo}\noutput_dir: {tmp_path / 'out'}\ndata: {tmp_path / 'pairs.jsonl'}\n"
+        "test_fraction: 0.2\nuse_peft: true\nlearning_rate: 5e-3\nmax_steps: 3\nlogging_steps: 1\n"
+    )
+    return path
+
+
+def record_in(folder):
+    return json.loads((folder / "cgao_run.json").read_text())
+
+
+def test_dpo_under_accelerate_launch(recipe, tmp_path):
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", "-m", "trl_cgao"]
+    printed = subprocess.check_output(
+        [*launch, "dpo", "--config", recipe, "--stakeholders", "{'[red]a': 3, b: 1}"], text=True
+    )
+    record = record_in(tmp_path / "out")
+    assert record["history"][0]["cgao/weight/[red]a"] == 0.75
+    assert record["history"][0]["learning_rate"] == 5e-3
+    assert "step 3: loss" in printed
+    (row,) = [line for line in printed.splitlines() if line.strip().startswith("[red]a")]
+    assert f"{record['history'][-1]['test_cgao/gain/[red]a']:+.3f}" in row
+    assert (tmp_path / "out" / "adapter_model.safetensors").exists()
+
+
+def test_dpo_continues_from_the_sft_adapter(recipe, tiny_neo, tmp_path):
+    main(["sft", f"--config={recipe}", "--output_dir", str(tmp_path / "sft")])
+    for name, model in {"after_sft": tmp_path / "sft", "from_base": tiny_neo}.items():
+        main(["dpo", f"--config={recipe}", f"--model_name_or_path={model}", f"--output_dir={tmp_path / name}"])
+    after_sft, from_base = (record_in(tmp_path / name)["history"][0] for name in ("after_sft", "from_base"))
+    assert after_sft["loss"] == pytest.approx(math.log(2))
+    assert after_sft["logps/chosen"] > from_base["logps/chosen"]
+    assert (
+        json.loads((tmp_path / "after_sft" / "adapter_config.json").read_text())["base_model_name_or_path"] == tiny_neo
+    )
+
+
+def test_an_earlier_run_is_not_overwritten(recipe, tmp_path, capsys):
+    main(["dpo", f"--config={recipe}"])
+    with pytest.raises(SystemExit):
+        main(["dpo", f"--config={recipe}"])
+    assert "already holds a trained model" in capsys.readouterr().err
+    main(
+        ["dpo", f"--config={recipe}", "--max_steps=5", f"--resume_from_checkpoint={tmp_path / 'out' / 'checkpoint-3'}"]
+    )
+    assert record_in(tmp_path / "out")["step"] == 5
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "message"),
+    [
+        ("", ["--fairnes_weight", "2"], "no option `fairnes_weight`. Did you mean `fairness_weight`?"),
+        ("lerning_rate: 1", [], "Did you mean `learning_rate`?"),
+        ("weighting: fair", [], "`weighting` must be one of"),
+        ("stakeholders: [b]", [], "Unknown stakeholder '[red]a'"),
+        ("stakeholders: ['[red]a', b, c]", [], "'c' has no usable row"),
+        ("stakeholders: {b: lots}", [], "`entitlement` of 'b'"),
+        ("", ["--data", "[{source: x.csv, stakholder: a}]"], "no option `stakholder`"),
+        ("", ["--data", "missing.csv"], "missing.csv is no file"),
+        ("a: [", [], "not valid YAML"),
+    ],
+)
+def test_mistakes_stop_before_the_model_loads(recipe, capsys, line, flags, message):
+    recipe.write_text(recipe.read_text() + line)
+    with pytest.raises(SystemExit) as stop:
+        main(["dpo", "--config", str(recipe), "--model_name_or_path", "/no/such/model", *flags])
+    assert stop.value.code == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
+def test_each_recipe_runs_on_the_real_data_with_a_tiny_model(path, tiny_neo, real_data, tmp_path):
+    small = ["--max_steps=2", "--max_length=96", "--test_fraction=0.005", "--validation_fraction=0.005"]
+    command = path.stem.partition("_")[0]
+    main(
+        [
+            command,
+            f"--config={path}",
+            f"--data_root={real_data}",
+            f"--model_name_or_path={tiny_neo}",
+            f"--output_dir={tmp_path}",
+            *small,
+        ]
+    )
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_the_demo_compares_both_weightings_and_can_run_again(tiny_neo, tmp_path, capsys):
+    for _ in range(2):
+        main(["demo", f"--model_name_or_path={tiny_neo}", "--max_steps=2", f"--output_dir={tmp_path}"])
+    results = json.loads((tmp_path / "demo.json").read_text())
+    row = capsys.readouterr().out.rsplit("experts  ", 1)[1].splitlines()[0]
+    assert all(f"{results[label]['test_cgao/gain/experts']:+.3f}" in row for label in ("uniform", "CGAO"))
+    assert record_in(tmp_path)["options"]["weighting"] == "cgao"
+
+
+@pytest.mark.parametrize("command", ["demo", "sft", "dpo"])
+def test_help(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([command, "--help"])
+    assert stop.value.code == 0
+    assert "--output_dir" in capsys.readouterr().out

@@ -1,0 +1,128 @@
+"""Tiny random models, a byte tokenizer and synthetic rows."""
+
+import random
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from trl import DPOConfig, DPOTrainer
+
+from trl_cgao import CGAODPOConfig, CGAODPOTrainer
+
+_WINDOWED = {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"], "use_sliding_window": True}
+_SPECIAL = {
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 256},
+    "mistral": {"sliding_window": 8},
+    "starcoder2": {"sliding_window": 8},
+    "qwen2": _WINDOWED,
+    "qwen3": _WINDOWED,
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32},
+    "mixtral": {"num_local_experts": 2, "router_aux_loss_coef": 0.1},
+}
+
+
+def tiny_tokenizer():
+    vocabulary = {token: i for i, token in enumerate(["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", chat_template=template)
+
+
+def tiny_model(model_type, **overrides):
+    sizes = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 512}
+    # Weights large enough that attention is far from uniform, or a wrong mask would not show.
+    rest = {"initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    settings = sizes | heads | rest | _SPECIAL.get(model_type, {}) | overrides
+    if model_type == "gpt_neo":
+        settings["num_layers"] = settings.pop("num_hidden_layers")
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
+
+
+def save_tiny_model(folder, model_type, **overrides):
+    tiny_model(model_type, **overrides).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def random_pairs(count, seed=0, prompt_length=(3, 20), reply_length=(2, 12)):
+    rng = random.Random(seed)
+
+    def text(lengths):
+        return "".join(rng.choices("abcdefgh ", k=rng.randint(*lengths)))
+
+    return [
+        {"prompt": text(prompt_length), "chosen": text(reply_length) + "x", "rejected": text(reply_length) + "y"}
+        for _ in range(count)
+    ]
+
+
+def labelled_pairs(count, seed=0):
+    """Rows on which three stakeholders agree, disagree, tie, hedge and abstain."""
+    rng = random.Random(seed)
+    return [
+        row
+        | {
+            "preferences": {
+                "a": rng.choice([1.0, 1.0, 0.0]),
+                **{k: rng.choice([1.0, 0.0, 0.5, 0.8, None]) for k in "bc"},
+            }
+        }
+        for row in random_pairs(count, seed)
+    ]
+
+
+def lora(**options):
+    return LoraConfig(**{"r": 4, "lora_alpha": 8, "task_type": "CAUSAL_LM", "target_modules": "all-linear"} | options)
+
+
+def dpo_trainer(model, rows, folder, *, stock=False, peft=True, trainer_options=None, stakeholders=None, **options):
+    """Ours or TRL's, in float32, with plain SGD so that updates show the gradients."""
+    defaults = {
+        "use_cpu": True,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "optim": "sgd",
+        "learning_rate": 0.5,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "num_train_epochs": 1,
+        "max_length": 512,
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+    arguments = {"train_dataset": Dataset.from_list(rows) if isinstance(rows, list) else rows}
+    arguments |= {"peft_config": lora() if peft is True else peft or None} | (trainer_options or {})
+    if stock:
+        return DPOTrainer(model, args=DPOConfig(str(folder), **defaults | options), **arguments)
+    return CGAODPOTrainer(
+        model, args=CGAODPOConfig(str(folder), **defaults | options), stakeholders=stakeholders, **arguments
+    )
+
+
+def trainable(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+def update_of(trainer, **options):
+    before = trainable(trainer.model)
+    trainer.train(**options)
+    return trainable(trainer.model) - before
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def relative_error(actual, expected):
+    actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
+    return float((actual - expected).norm() / expected.norm())
