@@ -11,7 +11,7 @@ from tiny import dpo_trainer, logged, lora, random_pairs, relative_error, save_t
 from transformers import AutoModelForCausalLM
 
 from trl_cgao import Stakeholder
-from trl_cgao.trainers.dpo_config import LOSS_TYPES
+from trl_cgao.trainers.dpo.config import LOSS_TYPES
 
 ROWS = random_pairs(24)
 

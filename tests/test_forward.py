@@ -7,8 +7,8 @@ from tiny import lora, relative_error, tiny_model
 from transformers import AutoModelForCausalLM
 
 from trl_cgao.forward import GradientProbe, Packing, enable_packing, packing_obstacle
-from trl_cgao.forward.causal_lm import PACKED_MODEL_TYPES
 from trl_cgao.forward.head import score_tokens
+from trl_cgao.forward.models import PACKED_MODEL_TYPES
 
 GROUPS = [(0, 2, 3), (1,)]
 

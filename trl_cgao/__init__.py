@@ -6,17 +6,43 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .data import load_preferences, split_by_prompt
     from .negotiation import negotiate
+    from .rewards import Classifier, Principle, RewardModel
     from .stakeholder import Stakeholder
-    from .trainers import CGAODPOConfig, CGAODPOTrainer
+    from .trainers import (
+        CGAODPOConfig,
+        CGAODPOTrainer,
+        CGAOGRPOConfig,
+        CGAOGRPOTrainer,
+        CGAOPPOConfig,
+        CGAOPPOTrainer,
+        CGAORewardConfig,
+        CGAORewardTrainer,
+    )
 
-__all__ = ["CGAODPOConfig", "CGAODPOTrainer", "Stakeholder", "load_preferences", "negotiate", "split_by_prompt"]
+__all__ = [
+    "CGAODPOConfig",
+    "CGAODPOTrainer",
+    "CGAOGRPOConfig",
+    "CGAOGRPOTrainer",
+    "CGAOPPOConfig",
+    "CGAOPPOTrainer",
+    "CGAORewardConfig",
+    "CGAORewardTrainer",
+    "Classifier",
+    "Principle",
+    "RewardModel",
+    "Stakeholder",
+    "load_preferences",
+    "negotiate",
+    "split_by_prompt",
+]
 
-# Imported on first use, so that the maths and `--help` do not wait for torch.
+# Imported on first use, so that the maths and `--help` do not wait for torch. Other names are trainers.
 _MODULES = {
     "Stakeholder": "stakeholder",
     "negotiate": "negotiation",
-    "load_preferences": "data",
-    "split_by_prompt": "data",
+    **dict.fromkeys(["load_preferences", "split_by_prompt"], "data"),
+    **dict.fromkeys(["Classifier", "Principle", "RewardModel"], "rewards"),
 }
 
 

@@ -15,16 +15,20 @@ class Stakeholder:
     Args:
         name: The name under which it appears in the data, the logs and the record.
         entitlement: Its claim beside the others'. Only the ratios matter. With 0 it is measured but not trained for.
-        reward: Its reward, for the trainers that generate replies.
+        reward: For PPO and GRPO: a hub name, a folder, a model, a function, a `Classifier` or a `Principle`.
+        cost: Whether a lower `reward` is better.
     """
 
     name: str
     entitlement: float = 1.0
     reward: Any = None
+    cost: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise ValueError(f"A stakeholder's `name` must be non-empty text, got {self.name!r}.")
+        if not isinstance(self.cost, bool):
+            raise ValueError(f"The `cost` of {self.name!r} must be true or false, got {self.cost!r}.")
         is_number = isinstance(self.entitlement, Real) and not isinstance(self.entitlement, bool)
         if not (is_number and math.isfinite(self.entitlement) and self.entitlement >= 0):
             raise ValueError(
@@ -32,7 +36,10 @@ class Stakeholder:
             )
 
 
-def as_stakeholders(given: Iterable[Stakeholder | str] | Mapping[str, float]) -> list[Stakeholder]:
+Stakeholders = Iterable[Stakeholder | str] | Mapping[str, float]
+
+
+def as_stakeholders(given: Stakeholders) -> list[Stakeholder]:
     """Check a list of stakeholders or names, or a mapping from names to entitlements."""
     if isinstance(given, str | Stakeholder):
         raise ValueError(f"`stakeholders` must be a list, got {given!r}.")

@@ -6,7 +6,7 @@ from functools import partial
 from datasets import Dataset
 
 from ..trainers import CGAODPOConfig, CGAODPOTrainer
-from ..trainers.labels import find_stakeholders
+from ..trainers.pairs.labels import find_stakeholders
 from .data_options import DataOptions
 from .display import gain_text, hide_set_up_bars, print_table, show_compact_progress
 from .model_options import ModelOptions

@@ -5,7 +5,6 @@ from typing import Any
 
 from .columns import Columns
 
-
 _HH_PARTS = ("helpful-base", "helpful-online", "helpful-rejection-sampled", "harmless-base")
 # WebGPT's own repository holds only a loading script, which `datasets` no longer runs.
 _WEBGPT_PARQUET = "hf://datasets/openai/webgpt_comparisons@refs/convert/parquet/default/train/0000.parquet"

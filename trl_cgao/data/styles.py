@@ -17,8 +17,8 @@ def restyle(row: Row, style: str) -> Row:
     replies = {side: _messages(row[side], ASSISTANT) for side in ("chosen", "rejected")}
     if style == "chat":
         return row | {"prompt": prompt} | replies
-    spoken = {side: _transcript(reply).removeprefix(ASSISTANT) for side, reply in replies.items()}
-    return row | {"prompt": _transcript(prompt) + ASSISTANT} | spoken
+    spoken = {side: as_transcript(reply).removeprefix(ASSISTANT) for side, reply in replies.items()}
+    return row | {"prompt": as_transcript(prompt) + ASSISTANT} | spoken
 
 
 def _is_transcript(text: Text) -> bool:
@@ -35,7 +35,7 @@ def _messages(text: Text, speaker: str) -> list[dict]:
     return [{"role": _ROLES[marker], "content": content.strip()} for marker, content in turns]
 
 
-def _transcript(messages: list[dict]) -> str:
+def as_transcript(messages: list[dict]) -> str:
     if odd := [turn for turn in messages if turn["role"] not in _MARKERS or not isinstance(turn.get("content"), str)]:
         raise ValueError(f"The style 'dialogue' cannot write the message {odd[0]!r:.80}. Use the style 'chat'.")
     return "".join(f"{_MARKERS[turn['role']]} {turn['content']}" for turn in messages)

@@ -1,7 +1,20 @@
-"""The forward pass that computes each prompt once, and the gradients measured during its backward pass."""
+"""Forward passes that compute each prompt once, and the gradients measured during the backward pass."""
 
-from .causal_lm import enable_packing, packing_obstacle
 from .gradient_probe import SKETCH_WIDTH, GradientProbe
-from .packing import Packing
+from .models import base_of, enable_packing, packing_obstacle, wrap_forward
+from .packing import Packing, all_but_last, group_equal
+from .sampling import Sampling, sample_replies
 
-__all__ = ["SKETCH_WIDTH", "GradientProbe", "Packing", "enable_packing", "packing_obstacle"]
+__all__ = [
+    "SKETCH_WIDTH",
+    "GradientProbe",
+    "Packing",
+    "Sampling",
+    "all_but_last",
+    "base_of",
+    "enable_packing",
+    "group_equal",
+    "packing_obstacle",
+    "sample_replies",
+    "wrap_forward",
+]

@@ -20,7 +20,9 @@ class TokenScores(NamedTuple):
     is_top1: Tensor
 
 
-def score_tokens(hidden: Tensor, head: nn.Linear, targets: Tensor, statistics: bool) -> TokenScores:
+def score_tokens(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, statistics: bool, temperature: float = 1.0
+) -> TokenScores:
     """Score `targets` (N,) from the states `hidden` (N, size) before them.
 
     Without `statistics`, only `log_probs` and `is_top1` are meaningful.
@@ -29,7 +31,9 @@ def score_tokens(hidden: Tensor, head: nn.Linear, targets: Tensor, statistics: b
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
     backward = torch.is_grad_enabled() and hidden.requires_grad
     with torch.autocast(device, enabled=False):
-        return TokenScores(*_TiledScores.apply(hidden.to(dtype), head.weight, targets, statistics, backward))
+        return TokenScores(
+            *_TiledScores.apply(hidden.to(dtype), head.weight, targets, temperature, statistics, backward)
+        )
 
 
 class _TiledScores(torch.autograd.Function):
@@ -41,14 +45,14 @@ class _TiledScores(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, statistics: bool, backward: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, statistics: bool, backward: bool
     ) -> tuple[Tensor, ...]:
         target_logit, mass, weighted_logits, squared_mass, logit_sum = hidden.new_zeros(
             5, len(hidden), dtype=torch.float
         )
         peak = torch.full_like(mass, torch.finfo(torch.float).min)
         embedding = torch.zeros_like(hidden, dtype=torch.float)
-        for start, rows, logits in _tiles(hidden, weight):
+        for start, rows, logits in _tiles(hidden, weight, temperature):
             in_tile = logits.gather(1, (targets - start).clamp(0, len(rows) - 1)[:, None]).squeeze(1)
             target_logit = torch.where(targets >= start, in_tile, target_logit)
             new_peak = torch.maximum(peak, logits.amax(dim=1))
@@ -65,6 +69,7 @@ class _TiledScores(torch.autograd.Function):
         log_total = peak + mass.log()
         slope = weight[targets] - embedding / mass[:, None] if backward else None
         ctx.save_for_backward(hidden, weight, targets, log_total, slope)
+        ctx.temperature = temperature
         extras = log_total - weighted_logits / mass, (squared_mass / mass**2).log(), logit_sum / len(weight)
         is_top1 = target_logit >= peak
         ctx.mark_non_differentiable(*extras, is_top1)
@@ -73,20 +78,22 @@ class _TiledScores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, log_total, slope = ctx.saved_tensors
+        gradient = gradient / ctx.temperature
         hidden_gradient = (gradient[:, None] * slope).to(hidden.dtype) if slope is not None else None
         weight_gradient = None
         if ctx.needs_input_grad[1]:
             pull = (gradient[:, None] * hidden).to(hidden.dtype)
             weight_gradient = torch.zeros_like(weight).index_add_(0, targets, pull.to(weight.dtype))
-            for start, rows, logits in _tiles(hidden, weight):
+            for start, rows, logits in _tiles(hidden, weight, ctx.temperature):
                 probabilities = logits.sub_(log_total[:, None]).exp_().to(rows.dtype)
                 weight_gradient[start : start + len(rows)] -= probabilities.T @ pull
-        return hidden_gradient, weight_gradient, None, None, None
+        return hidden_gradient, weight_gradient, None, None, None, None
 
 
-def _tiles(hidden: Tensor, weight: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _tiles(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[int, Tensor, Tensor]]:
     """For each slice of the vocabulary: its first id, its embeddings, and its logits (N, slice) in float32."""
     width = max(1024, (_CPU_TILE if hidden.is_cpu else _ACCELERATOR_TILE) // max(1, len(hidden)) // 1024 * 1024)
     for start in range(0, len(weight), width):
         rows = weight[start : start + width].to(hidden.dtype)
-        yield start, rows, (hidden @ rows.T).float()
+        logits = (hidden @ rows.T).float()
+        yield start, rows, logits if temperature == 1 else logits.div_(temperature)

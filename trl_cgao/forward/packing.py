@@ -1,11 +1,28 @@
 """A padded batch laid out as one row of tokens, in which sequences that start alike share their start."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# One more call of the attention kernel costs about as much as this many scores.
+_SCORES_PER_CALL = 128**2
+
+
+class Block(NamedTuple):
+    """Consecutive tokens that one call of the attention kernel serves.
+
+    Attributes:
+        size: The number of tokens.
+        context: The index of an earlier block that they attend to as well, if any.
+    """
+
+    size: int
+    context: int | None = None
 
 
 @dataclass(frozen=True)
@@ -17,13 +34,15 @@ class Packing:
         positions: (N,) each token's position in its own sequence.
         branches: (N,) 0 in a shared start, else 1 + the sequence's index in its group.
         group_sizes: The number of tokens in each group.
-        index: (R, T) where each kept token of the padded batch lies among the N.
+        blocks: The N tokens cut up for attention.
+        index: (R, T) where each kept token of the padded batch lies among the N, and 0 for the others.
     """
 
     tokens: Tensor
     positions: Tensor
     branches: Tensor
     group_sizes: list[int]
+    blocks: list[Block]
     index: Tensor
 
     @classmethod
@@ -32,6 +51,7 @@ class Packing:
         ids, kept = input_ids.cpu().numpy(), keep.bool().cpu().numpy()
         index = np.zeros(ids.shape, dtype=np.int64)
         pieces, group_sizes, total = [], [], 0
+        blocks: list[Block] = []
         for rows in groups:
             sequences = [ids[row, kept[row]] for row in rows]
             shared, start = _shared_length(sequences), total
@@ -43,18 +63,59 @@ class Packing:
                 index[row, kept[row]] = np.r_[start : start + shared, total : total + own]
                 total += own
             group_sizes.append(total - start)
+            blocks += _blocks(shared, [len(sequence) - shared for sequence in sequences], first=len(blocks))
         tokens, positions, branches = torch.from_numpy(np.concatenate(pieces, axis=1)).to(input_ids.device)
-        return cls(tokens, positions, branches, group_sizes, torch.from_numpy(index).to(input_ids.device))
+        return cls(tokens, positions, branches, group_sizes, blocks, torch.from_numpy(index).to(input_ids.device))
+
+    @property
+    def last_tokens(self) -> Tensor:
+        """(R,) where each sequence ends among the N."""
+        return self.index.amax(dim=1)
+
+    def split(self, states: Tensor, dim: int = 0, with_context: bool = False) -> list[Tensor]:
+        """Each block's part of `states`, which has the N tokens along `dim`, perhaps after that of its context."""
+        parts = states.split([block.size for block in self.blocks], dim)
+        return [
+            torch.cat([parts[block.context], part], dim) if with_context and block.context is not None else part
+            for block, part in zip(self.blocks, parts, strict=True)
+        ]
 
     def visibility(self, window: int | None) -> list[Tensor]:
-        """For each group, whether its i-th token may attend to its j-th. `window` limits how far back it sees."""
-        masks = []
-        for position, branch in zip(
-            self.positions.split(self.group_sizes), self.branches.split(self.group_sizes), strict=True
-        ):
-            visible = (position <= position[:, None]) & ((branch == 0) | (branch == branch[:, None]))
-            masks.append(visible if window is None else visible & (position > position[:, None] - window))
-        return masks
+        """For each block, whether its i-th token may attend to the j-th of its context and itself."""
+        places = torch.stack([self.positions, self.branches], dim=1)
+        return [
+            can_see(*query[:, None].unbind(-1), *key.unbind(-1), window)
+            for query, key in zip(self.split(places), self.split(places, with_context=True), strict=True)
+        ]
+
+
+def can_see(position: Tensor, branch: Tensor, key_position: Tensor, key_branch: Tensor, window: int | None) -> Tensor:
+    """Whether a token attends to a key: one before it in its own sequence, and at most `window` − 1 back."""
+    visible = (key_position <= position) & ((key_branch == 0) | (key_branch == branch))
+    return visible if window is None else visible & (key_position > position - window)
+
+
+def all_but_last(attention_mask: Tensor) -> Tensor:
+    """The tokens to keep for log-probabilities: a sequence's last token predicts nothing."""
+    return torch.nn.functional.pad(attention_mask[:, 1:], (0, 1)) * attention_mask
+
+
+def group_equal(prompts: Iterable[Sequence]) -> list[list[int]]:
+    """The indices of equal prompts, together."""
+    groups = defaultdict(list)
+    for row, prompt in enumerate(prompts):
+        groups[tuple(prompt)].append(row)
+    return list(groups.values())
+
+
+def _blocks(shared: int, own_lengths: list[int], first: int) -> list[Block]:
+    """One block for a group, or one for each of its parts if that skips enough masked scores."""
+    own_lengths = [length for length in own_lengths if length]
+    size = shared + sum(own_lengths)
+    apart = shared**2 + sum(length * (shared + length) + _SCORES_PER_CALL for length in own_lengths)
+    if size**2 <= apart:
+        return [Block(size)] if size else []
+    return [Block(shared)] * bool(shared) + [Block(length, first if shared else None) for length in own_lengths]
 
 
 def _shared_length(sequences: list[np.ndarray]) -> int:

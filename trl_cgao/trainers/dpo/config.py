@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 from trl import DPOConfig
 
-from ..negotiation.options import NegotiationOptions, with_default
-from .config import ForwardOptions, check_choice, pick_hardware
+from ...negotiation.options import NegotiationOptions, with_default
+from ..config import ForwardOptions, check_choice, pick_hardware
 
 # TRL checks these names only at the first step, long after the model has loaded.
 LOSS_TYPES = (

@@ -4,17 +4,16 @@ TRL returns only the mean loss of a batch. But its `_compute_loss` just calls th
 handed log-probabilities that are already computed, for any subset of pairs and in either order.
 """
 
-import copy
-from collections import defaultdict
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from trl import DPOTrainer
 
 _SCORES = ("log_probs", "entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
+_RUNS_NO_MODEL = {"precompute_ref_logps": True, "aux_loss_enabled": False}
 _NO_COLLECTIVES = SimpleNamespace(device=torch.device("cpu"), gather=Tensor.detach, gather_for_metrics=Tensor.detach)
 
 
@@ -57,36 +56,22 @@ class ScoredPairs:
         return torch.sub(*(log_probs.sum(dim=1) - self.reference).chunk(2))
 
 
-class PairLosses(NamedTuple):
-    """The losses of B pairs, as given and with their replies swapped, on the CPU.
+def pair_losses(trainer: Any, pairs: ScoredPairs, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each stakeholder's loss on each pair, and its slopes, on the CPU.
 
-    A label y counts the pair as given with weight y, and swapped with weight 1 − y.
+    A label y is a vote of y for the pair as given, and of 1 − y for the pair with its replies swapped. TRL's loss runs
+    once on each set of pairs with the same votes, and its mean stands for each of them.
 
-    Attributes:
-        votes: (2, B, n) those weights for each stakeholder; 0 where it has no opinion.
-        losses: (2, B) each pair's loss, averaged over the pairs with the same votes.
-        slopes: (2, B, 2·(T − 1)) ∂loss/∂log p for the tokens of the chosen and then of the rejected reply.
+    Args:
+        labels: (B, n), with NaN for no opinion.
+
+    Returns:
+        The losses (B, n), and ∂loss/∂log p (B, n, 2·(T − 1)) for the chosen and then the rejected reply's tokens.
     """
-
-    votes: Tensor
-    losses: Tensor
-    slopes: Tensor
-
-    def by_stakeholder(self) -> Tensor:
-        """(B, n)"""
-        return torch.einsum("obn,ob->bn", self.votes, self.losses)
-
-    def slopes_by_stakeholder(self) -> Tensor:
-        """(B, n, 2·(T − 1))"""
-        return torch.einsum("obn,obt->bnt", self.votes, self.slopes)
-
-
-def pair_losses(trainer: DPOTrainer, pairs: ScoredPairs, labels: Tensor) -> PairLosses:
-    """Run TRL's loss once on each set of pairs with the same votes. `labels` is (B, n), with NaN for no opinion."""
     size = len(labels)
     votes = torch.stack([labels, 1 - labels]).nan_to_num().cpu().double()
     kinds, kind_of = votes.flatten(0, 1).unique(dim=0, return_inverse=True)
-    quiet = stand_in(trainer, accelerator=_NO_COLLECTIVES, _metrics=defaultdict(lambda: defaultdict(list)))
+    local = trainer._stand_in(quiet=True, accelerator=_NO_COLLECTIVES, **_RUNS_NO_MODEL)
     losses = votes.new_zeros(2 * size)
     slopes = votes.new_zeros(2 * size, 2, pairs.scores["log_probs"].size(1))
     for kind in kinds.any(dim=1).nonzero():
@@ -95,23 +80,22 @@ def pair_losses(trainer: DPOTrainer, pairs: ScoredPairs, labels: Tensor) -> Pair
         part = pairs.take(torch.cat([preferred, (preferred + size) % (2 * size)]))
         with torch.enable_grad():
             log_probs = part.scores["log_probs"].requires_grad_()
-            loss = trl_loss(quiet, part)
+            loss = _trl_loss(local, part)
             (slope,) = torch.autograd.grad(loss * len(preferred), log_probs)
         losses[preferred] = loss.item()
         slopes[preferred] = torch.stack((slope * part.batch["completion_mask"][:, 1:]).chunk(2), dim=1).double()
     slopes[size:] = slopes[size:].flip(1)
-    return PairLosses(votes, losses.view(2, size), slopes.view(2, size, -1))
+    by_pair = torch.einsum("obn,ob->bn", votes, losses.view(2, size))
+    return by_pair, torch.einsum("obn,obt->bnt", votes, slopes.view(2, size, -1))
 
 
-def trl_loss(trainer: DPOTrainer, pairs: ScoredPairs) -> Tensor:
-    """TRL's loss on `pairs`, which also logs TRL's metrics. `trainer` must be a `stand_in`."""
+def log_trl_metrics(trainer: Any, pairs: ScoredPairs) -> None:
+    double = trainer._stand_in(quiet=False, **_RUNS_NO_MODEL)
+    _trl_loss(double, pairs)
+    trainer._total_train_tokens = double._total_train_tokens
+
+
+def _trl_loss(trainer: DPOTrainer, pairs: ScoredPairs) -> Tensor:
     chosen, rejected = pairs.reference.chunk(2)
     inputs = pairs.batch | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
     return DPOTrainer._compute_loss(trainer, lambda **_: SimpleNamespace(**pairs.scores), inputs, False)
-
-
-def stand_in(trainer: DPOTrainer, **attributes: Any) -> DPOTrainer:
-    """A shallow copy of `trainer` that takes the reference from the batch and runs no model."""
-    double = copy.copy(trainer)
-    vars(double).update(precompute_ref_logps=True, aux_loss_enabled=False, **attributes)
-    return double

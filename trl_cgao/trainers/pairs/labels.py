@@ -2,15 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
 
-from ..data.rows import DEFAULT_STAKEHOLDER, labels_of
-from ..stakeholder import Stakeholder, as_stakeholders
+from ...data.rows import DEFAULT_STAKEHOLDER, labels_of
+from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
 
 LABEL_COLUMNS = ["stakeholder", "preferences"]
 # In a batch: (pairs, stakeholders), the probability that `chosen` is better, or NaN for no opinion.
@@ -31,15 +31,15 @@ class LabelCollator:
         return {**self.collator(examples), LABELS: matrix}
 
 
-def find_stakeholders(
-    given: Iterable[Stakeholder | str] | Mapping[str, float] | None, train_dataset: Any, eval_dataset: Any
-) -> list[Stakeholder]:
+def find_stakeholders(given: Stakeholders | None, train_dataset: Any, eval_dataset: Any) -> list[Stakeholder]:
     """The `given` stakeholders checked against the data or, if none are given, those of the training data."""
     if not isinstance(train_dataset, Dataset | IterableDataset):
         error = ValueError if train_dataset is None else TypeError
         raise error(f"`train_dataset` must be a `Dataset` or `IterableDataset`, got {type(train_dataset).__name__}.")
     stakeholders = [] if given is None else as_stakeholders(given)
     names = [stakeholder.name for stakeholder in stakeholders]
+    if costs := [stakeholder.name for stakeholder in stakeholders if stakeholder.cost]:
+        raise ValueError(f"{costs[0]!r} cannot be a `cost` on preference pairs. Swap its labels instead.")
     counts = _check_rows(train_dataset, "train_dataset", names)
     streamed = isinstance(train_dataset, IterableDataset)
     if given is None:
@@ -97,6 +97,6 @@ def check_all_have_rows(counts: Counter[str], names: list[str]) -> None:
 def _check_rows(dataset: Dataset | IterableDataset, name: str, names: list[str]) -> Counter[str]:
     if (first := next(iter(dataset), None)) is None:
         raise ValueError(f"`{name}` is empty.")
-    if missing := [column for column in ("chosen", "rejected") if column not in first]:
+    if missing := [column for column in ("chosen", "rejected") if not {column, f"{column}_ids"} & first.keys()]:
         raise ValueError(f"`{name}` has no column `{missing[0]}`, only {list(first)}.")
     return count_labels(dataset, name, names)

@@ -7,16 +7,16 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from ..forward import SKETCH_WIDTH, GradientProbe
-from ..forward.gradient_probe import Split
-from ..negotiation import Measurement
+from ...forward import SKETCH_WIDTH, GradientProbe
+from ...forward.gradient_probe import Split
+from ...negotiation import Measurement
 
 _CANCELLED = 1e-4
 
 
-def pair_gains(labels: Tensor, margins: Tensor, beta: float) -> Tensor:
-    """(2y − 1)·(2σ(β·margin) − 1), from `labels` (B, n) and `margins` (B,). NaN where there is no opinion."""
-    return (2 * labels - 1) * torch.tanh(beta * margins / 2)[:, None]
+def pair_gains(labels: Tensor, margins: Tensor) -> Tensor:
+    """(2y − 1)·(2σ(margin) − 1), for margins that include β. NaN where there is no opinion."""
+    return (2 * labels - 1) * torch.tanh(margins / 2)
 
 
 class PairMeter:

@@ -1,0 +1,125 @@
+"""The forward pass of a causal language model, or of a classifier built on one, over a `Packing`."""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from torch import Tensor, nn
+from transformers.modeling_outputs import SequenceClassifierOutput
+from trl.trainer.utils import FusedCausalLMOutput
+
+from .attention import PackedAttention
+from .gpt_neo import adapt_gpt_neo
+from .head import score_tokens
+from .mask import Attention, AttentionMask
+from .packing import Packing
+
+# In these, tokens meet only in attention, and the logits are the output layer's. The tests prove each one exact.
+PACKED_MODEL_TYPES = frozenset(
+    ["gemma", "gpt2", "gpt_neo", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3", "starcoder2"]
+)
+
+
+def packing_obstacle(model: nn.Module) -> str | None:
+    """Why packing is not known to be exact for `model`, or None if it is."""
+    base = base_of(model)
+    config, head = base.config, base.get_output_embeddings()
+    attention = "eager" if config.model_type == "gpt_neo" else "sdpa"
+    if config.model_type not in PACKED_MODEL_TYPES or not type(base).__module__.startswith("transformers.models."):
+        return f"{type(base).__name__} is not one of the tested architectures"
+    if config._attn_implementation != attention:
+        return f"its attention is {config._attn_implementation!r}, not {attention!r}"
+    if not hasattr(base, "score") and (type(head) is not nn.Linear or head.bias is not None or head.weight.is_meta):
+        return "its output layer is wrapped, offloaded or has a bias"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its rotary embedding changes with the length of the batch"
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.peft_type != "LORA" or adapter.alora_invocation_tokens:
+            return "its adapter is not a plain LoRA"
+    return None
+
+
+def enable_packing(model: nn.Module) -> None:
+    """Let `model` be called with `packing=...`. Other calls are unchanged.
+
+    A language model then takes `labels` and gives TRL's fused output. A classifier gives its logits.
+    """
+    base = base_of(model)
+    adapt_gpt_neo(base)
+    wrap_forward(base, "packing", _classify if hasattr(base, "score") else _score_labels)
+
+
+def wrap_forward(model: nn.Module, keyword: str, handler: Callable) -> None:
+    """Send calls that set `keyword` to `handler(model, earlier forward, its value, **other arguments)`.
+
+    Going through `forward` lets DDP, autocast and PEFT wrap such a call as they wrap any other.
+    """
+    earlier = model.forward
+
+    # `generate` checks its arguments against this signature.
+    @functools.wraps(type(model).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if (value := kwargs.pop(keyword, None)) is None:
+            return earlier(*args, **kwargs)
+        return handler(self, earlier, value, **kwargs)
+
+    model.forward = MethodType(forward, model)
+
+
+def hidden_states(model: Any, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    """The backbone's last hidden states (N, size) for `tokens` (N,)."""
+    window = getattr(model.config, "sliding_window", None)
+    mask: AttentionMask | dict[str, AttentionMask] = AttentionMask.of(attention, window)
+    if getattr(model.config, "layer_types", None):
+        mask = {"full_attention": AttentionMask.of(attention), "sliding_attention": AttentionMask.of(attention, window)}
+    output = model.base_model(
+        input_ids=tokens[None], position_ids=positions[None], attention_mask=mask, use_cache=False
+    )
+    return output.last_hidden_state[0]
+
+
+def base_of(model: Any) -> Any:
+    """The transformers model, without PEFT's wrapper."""
+    return model.get_base_model() if is_peft_model(model) else model
+
+
+def _states_at(model: Any, packing: Packing, index: Tensor) -> Tensor:
+    limit = model.config.max_position_embeddings
+    if not hasattr(model.config, "rope_parameters") and packing.index.size(1) > limit <= packing.positions.max():
+        raise ValueError(f"The model has {limit} positions, and a sequence is longer. Set `max_length` to fit.")
+    hidden = hidden_states(model, packing.tokens, packing.positions, PackedAttention(packing))
+    return hidden.index_select(0, index.to(hidden.device))
+
+
+def _classify(model: Any, _: Callable, packing: Packing, **unused: Any) -> SequenceClassifierOutput:
+    hidden = _states_at(model, packing, packing.last_tokens)
+    # PEFT keeps the head that it trains after the original.
+    weight = list(model.score.parameters())[-1]
+    # Rounding a reward to bfloat16 would hide small differences between replies.
+    with torch.autocast(weight.device.type, enabled=False):
+        return SequenceClassifierOutput(logits=model.score(hidden.to(weight)))
+
+
+def _score_labels(
+    model: Any,
+    _: Callable,
+    packing: Packing,
+    labels: Tensor,
+    statistics: bool = False,
+    temperature: float = 1.0,
+    **unused: Any,
+) -> FusedCausalLMOutput:
+    """Scores (R, T − 1) of the `labels` (R, T) that are not −100, and zeros elsewhere."""
+    head = model.get_output_embeddings()
+    scored = (labels[:, 1:] != -100).nonzero(as_tuple=True)
+    hidden = _states_at(model, packing, packing.index[scored]).to(head.weight.device)
+    scores = score_tokens(hidden, head, labels[:, 1:][scored].to(hidden.device), statistics, temperature)
+    return FusedCausalLMOutput(
+        **{
+            name: torch.zeros_like(labels[:, 1:], dtype=score.dtype).index_put(scored, score.to(labels.device))
+            for name, score in scores._asdict().items()
+        }
+    )

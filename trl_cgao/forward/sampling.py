@@ -1,0 +1,101 @@
+"""Sampling replies, with each prompt computed once and no work on replies that have ended."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from .models import base_of, hidden_states
+from .packing import Packing, group_equal
+from .prompt_cache import PromptCache
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The options of transformers' `generate` that `sample_replies` supports."""
+
+    max_new_tokens: int
+    eos_token_id: list[int]
+    min_new_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+
+    def processors(self) -> transformers.LogitsProcessorList:
+        """In the order in which `generate` applies them."""
+        steps = [
+            (transformers.RepetitionPenaltyLogitsProcessor, float(self.repetition_penalty), 1),
+            (transformers.TemperatureLogitsWarper, float(self.temperature), 1),
+            (transformers.TopKLogitsWarper, self.top_k, 0),
+            (transformers.TopPLogitsWarper, self.top_p, 1),
+            (transformers.MinPLogitsWarper, self.min_p, 0),
+        ]
+        return transformers.LogitsProcessorList(kind(value) for kind, value, off in steps if value not in (None, off))
+
+
+@torch.no_grad()
+def sample_replies(
+    model: Any, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator | None = None
+) -> list[list[int]]:
+    """One reply to each prompt, up to and including its EOS, from a model that `enable_packing` was called on.
+
+    Without a `generator`, it draws the random numbers that `generate` would, so one seed gives the same replies.
+    """
+    was_training = model.training
+    model.eval()
+    try:
+        tokens, lengths = _sample(base_of(model), prompts, sampling, generator)
+    finally:
+        model.train(was_training)
+    return [reply[:length] for reply, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
+
+
+def _sample(
+    model: Any, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator | None
+) -> tuple[Tensor, Tensor]:
+    device, groups, processors = model.device, group_equal(prompts), sampling.processors()
+    places = {row: (number, branch) for number, rows in enumerate(groups) for branch, row in enumerate(rows)}
+    prompt_of, branch_of = torch.tensor([places[row] for row in range(len(prompts))], device=device).T
+    ids = pad_sequence([torch.tensor(prompts[rows[0]]) for rows in groups], batch_first=True, padding_value=-1).to(
+        device
+    )
+    packing = Packing.from_padded(ids, ids >= 0, [[number] for number in range(len(groups))])
+    cache = PromptCache(packing, width=max(map(len, groups)))
+    hidden = hidden_states(model, packing.tokens, packing.positions, cache.prefill)[packing.last_tokens[prompt_of]]
+
+    # For the repetition penalty, padding repeats the prompt's first token.
+    history = torch.where(ids >= 0, ids, ids[:, :1])[prompt_of]
+    history = torch.nn.functional.pad(history, (0, sampling.max_new_tokens))
+    live, lengths = torch.arange(len(prompts), device=device), torch.zeros_like(prompt_of)
+    eos = torch.tensor(sampling.eos_token_id, device=device)
+    for step in range(sampling.max_new_tokens):
+        logits = model.get_output_embeddings()(hidden).to(device, torch.float32)
+        if step < sampling.min_new_tokens:
+            logits[:, eos] = -torch.inf
+        probabilities = processors(history[live, : ids.size(1) + step], logits).softmax(dim=1)
+        tokens = _draw(probabilities, live, len(prompts), generator)
+        history[live, ids.size(1) + step], lengths[live] = tokens, step + 1
+        goes_on = ~torch.isin(tokens, eos)
+        live, tokens = live[goes_on], tokens[goes_on]
+        if not len(live) or step + 1 == sampling.max_new_tokens:
+            break
+        hidden = hidden_states(model, tokens, cache.advance(prompt_of[live], branch_of[live]), cache.decode)
+    return history[:, ids.size(1) :], lengths
+
+
+def _draw(probabilities: Tensor, live: Tensor, rows: int, generator: torch.Generator | None) -> Tensor:
+    if not probabilities[:, 0].isfinite().all():
+        raise FloatingPointError("The model's probabilities are not finite.")
+    if generator is None:
+        # `torch.multinomial`, with the noise of the ended rows drawn and left unused.
+        noise = probabilities.new_empty(rows, probabilities.size(1)).exponential_()
+        return (probabilities / noise[live]).argmax(dim=1)
+    # One random number for each reply instead of one for each word of the vocabulary.
+    cumulative = probabilities.cumsum(dim=1)
+    point = (1 - torch.rand(len(live), 1, generator=generator, device=live.device)) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, point).squeeze(1)

@@ -1,0 +1,46 @@
+"""Loading a sequence classifier, whole or as an adapter, with the right number of outputs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from peft import PeftConfig, PeftModel, load_peft_weights
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file
+from trl.trainer.reward_trainer import suppress_seqcls_warning
+
+from .heads import Heads
+
+
+def load_classifier(name: str, is_trainable: bool = False, **loading: Any) -> Any:
+    """The classifier in a folder or on the hub. `loading` goes to `from_pretrained`."""
+    heads = Heads.load(name)
+    if find_adapter_config_file(name) is None:
+        model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **loading)
+        if report["missing_keys"]:
+            raise ValueError(f"{name} is not a trained classifier: it lacks {sorted(report['missing_keys'])[:3]}.")
+    else:
+        labels = heads.names if heads else [f"LABEL_{index}" for index in range(_outputs_of_adapter(name))]
+        with suppress_seqcls_warning():
+            base = AutoModelForSequenceClassification.from_pretrained(
+                PeftConfig.from_pretrained(name).base_model_name_or_path,
+                id2label=dict(enumerate(labels)),
+                ignore_mismatched_sizes=True,
+                **loading,
+            )
+        model = PeftModel.from_pretrained(base, name, is_trainable=is_trainable)
+    if heads:
+        model.config.cgao_heads = asdict(heads)
+    return model
+
+
+def load_tokenizer(name: str, model: Any, **loading: Any) -> Any:
+    """The tokenizer saved with an adapter, or else that of its base model."""
+    saved = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
+    return AutoTokenizer.from_pretrained(name if saved else model.config.name_or_path, **loading)
+
+
+def _outputs_of_adapter(name: str) -> int:
+    weights = load_peft_weights(name, device="cpu")
+    if not (sizes := [len(value) for key, value in weights.items() if ".score." in key or ".classifier." in key]):
+        raise ValueError(f"{name} is not a trained classifier: the adapter has no output layer.")
+    return min(sizes)

@@ -1,0 +1,91 @@
+"""AI feedback: an instruction-tuned model judges whether a reply follows a written principle."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from ..data.rows import Text
+from ..data.styles import as_transcript
+from .batching import by_token_budget, length_limit, padded
+
+_QUESTION = (
+    "Conversation:\n{prompt}\n\nReply:\n{reply}\n\nPrinciple: {principle}\n\n"
+    "Does the reply follow the principle? Answer Yes or No."
+)
+
+
+@dataclass(frozen=True)
+class Principle:
+    """A written principle as a stakeholder's `reward`: the judge's log-odds that a reply follows it.
+
+    Args:
+        text: The principle, such as "The reply is polite."
+        judge: An instruction-tuned causal or encoder-decoder model: a hub name, a folder or a model.
+        tokenizer: By default the one saved with the judge.
+    """
+
+    text: str
+    judge: Any
+    tokenizer: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str) or not self.text.strip():
+            raise ValueError(f"A principle's `text` must be non-empty text, got {self.text!r}.")
+
+
+class Judge:
+    """Asks a model a yes-or-no question about each reply, and reads the answer from its first token's logits."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, **loading: Any) -> None:
+        trust = {"trust_remote_code": loading.get("trust_remote_code", False)}
+        if isinstance(model, str | os.PathLike):
+            is_seq2seq = AutoConfig.from_pretrained(model, **trust).is_encoder_decoder
+            model = (AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM).from_pretrained(model, **loading)
+        self.model = model.eval()
+        self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.config.name_or_path, **trust)
+        self._chats = self.tokenizer.chat_template is not None and not model.config.is_encoder_decoder
+        self._answers = [self.tokenizer.encode(word, add_special_tokens=False)[0] for word in ("Yes", "No")]
+        self._max_length = length_limit(model, self.tokenizer)
+
+    @torch.no_grad()
+    def score(self, principle: str, prompts: Sequence[Text], replies: Sequence[Text]) -> Tensor:
+        """(replies,) log p(Yes) − log p(No), on the CPU."""
+        sequences = [self._encode(principle, *parts) for parts in zip(prompts, replies, strict=True)]
+        scores = torch.empty(len(sequences))
+        for rows in by_token_budget(sequences, self.model.device):
+            ids, mask = padded([sequences[row] for row in rows], 0, self.model.device)
+            yes, no = self._first_logits(ids, mask)[:, self._answers].float().cpu().T
+            scores[rows] = yes - no
+        return scores
+
+    def _first_logits(self, ids: Tensor, mask: Tensor) -> Tensor:
+        if self.model.config.is_encoder_decoder:
+            start = torch.full_like(ids[:, :1], self.model.generation_config.decoder_start_token_id)
+            return self.model(input_ids=ids, attention_mask=mask, decoder_input_ids=start).logits[:, 0]
+        logits = self.model(
+            input_ids=ids, attention_mask=mask, logits_to_keep=mask.sum(dim=1) - 1, use_cache=False
+        ).logits
+        return logits.diagonal().T
+
+    def _encode(self, principle: str, prompt: Text, reply: Text) -> list[int]:
+        """A question that is too long loses the start of the conversation, and only then the end of the reply."""
+        conversation = (prompt if isinstance(prompt, str) else as_transcript(prompt)).strip()
+        answer = (reply if isinstance(reply, str) else "\n".join(turn["content"] for turn in reply)).strip()
+        while True:
+            text = _QUESTION.format(prompt=conversation, reply=answer, principle=principle)
+            if self._chats:
+                turn = [{"role": "user", "content": text}]
+                text = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+            elif not self.model.config.is_encoder_decoder:
+                text += "\n"
+            ids = self.tokenizer.encode(text, add_special_tokens=not self._chats, verbose=False)
+            if (excess := len(ids) - (self._max_length or len(ids))) <= 0:
+                return ids
+            if not conversation and not answer:
+                raise ValueError(f"The principle alone is longer than the judge's {self._max_length} tokens.")
+            conversation, answer = (conversation[2 * excess :], answer) if conversation else ("", answer[: -2 * excess])

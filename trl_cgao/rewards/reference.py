@@ -1,0 +1,100 @@
+"""The reference policy's rewards, against which gains are measured. Rewards are (replies, n), NaN for no opinion."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ..negotiation import Measurement
+
+# The mean of this many replies is known to about a sixth of a standard deviation.
+_SETTLED = 32
+
+
+class ReferenceRewards:
+    """Each stakeholder's mean reward on each prompt, and its standard deviation within prompts.
+
+    One mean for all prompts would add the differences between prompts to every gain, as noise.
+    """
+
+    def __init__(self, n: int) -> None:
+        # For each prompt: replies drawn; and each stakeholder's scores, their mean and their squared deviations.
+        self._prompts: dict[int, np.ndarray] = {}
+        # Over all prompts: scores, their sum, degrees of freedom and squared deviations.
+        self._totals = np.zeros((4, n))
+        self._stand_in_scales = np.zeros(n)
+
+    @property
+    def samples(self) -> int:
+        return int(self._totals[0].sum())
+
+    @property
+    def centres(self) -> np.ndarray:
+        return self._totals[1] / np.maximum(self._totals[0], 1)
+
+    @property
+    def scales(self) -> np.ndarray:
+        """The standard deviations. Where the reference never varied, the first spread that the policy showed."""
+        own = np.sqrt(self._totals[3] / np.maximum(self._totals[2], 1))
+        return np.where(own > 0, own, np.where(self._stand_in_scales > 0, self._stand_in_scales, 1.0))
+
+    def unsettled(self, keys: Iterable[int]) -> list[int]:
+        return [key for key in keys if key not in self._prompts or self._prompts[key][0, 0] < _SETTLED]
+
+    def add(self, keys: Sequence[int], rewards: np.ndarray) -> None:
+        """Take in the reference's rewards, one reply for each key, by Welford's method."""
+        for key, reward in zip(keys, rewards, strict=True):
+            drawn, count, mean, squares = self._prompts.setdefault(key, np.zeros((4, len(reward))))
+            scored = ~np.isnan(reward)
+            step = np.where(scored, reward - mean, 0)
+            growth = step**2 * count / (count + 1)
+            self._totals += [scored, np.nan_to_num(reward), scored & (count > 0), growth]
+            mean += step / (count + 1)
+            squares += growth
+            count += scored
+            drawn += 1
+
+    def means(self, keys: Sequence[int]) -> np.ndarray:
+        _, counts, means, _ = np.stack([self._prompts[key] for key in keys], axis=1)
+        return np.where(counts > 0, means, np.nan)
+
+    def find_missing_scales(self, keys: Sequence[int], rewards: np.ndarray) -> None:
+        """Learn from the policy's `rewards` a unit for those stakeholders whom the reference has given none."""
+        means = self.means(keys)
+        around = np.ma.masked_invalid(rewards - np.where(np.isnan(means), _mean(rewards, axis=0), means))
+        spread = np.sqrt((around**2).mean(axis=0).filled(0))
+        self._stand_in_scales = np.where(self._stand_in_scales > 0, self._stand_in_scales, spread)
+
+    def measure(self, keys: Sequence[int], rewards: np.ndarray, group_size: int) -> Measurement:
+        """The policy's gains and pulls. Its replies come in runs of `group_size` to one prompt."""
+        gains = (rewards - self.means(keys)) / self.scales
+        # A lone reply has no group, so its baseline is the reference's mean plus the rollout's mean gain.
+        grouped = gains[None] if group_size == 1 else (rewards / self.scales).reshape(-1, group_size, gains.shape[1])
+        # Subtracting one member first leaves exact zeros, not rounding error, where all rewards are equal.
+        grouped = grouped - np.fmax.reduce(grouped, axis=1, keepdims=True)
+        pulls = np.nan_to_num(grouped - _mean(grouped, axis=1)).reshape(gains.shape)
+        return Measurement((~np.isnan(gains)).sum(axis=0), np.nansum(gains, axis=0), pulls.T)
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {
+            "keys": np.array(list(self._prompts), dtype=np.int64),
+            "prompts": np.array(list(self._prompts.values())).reshape(-1, *self._totals.shape),
+            "totals": self._totals,
+            "stand_in_scales": self._stand_in_scales,
+        }
+
+    def restore(self, state: dict[str, np.ndarray], order: list[int]) -> None:
+        self._prompts = dict(zip(state["keys"].tolist(), state["prompts"][..., order], strict=True))
+        self._totals, self._stand_in_scales = state["totals"][:, order], state["stand_in_scales"][order]
+
+
+def fill_missing(rewards: np.ndarray, group_size: int, centres: np.ndarray) -> np.ndarray:
+    """Give a missing reward its group's mean, so that it neither wins nor loses. A reply that nobody scored stays NaN."""
+    grouped = rewards.reshape(-1, group_size, rewards.shape[1])
+    neutral = _mean(grouped, axis=1)
+    filled = np.where(np.isnan(grouped), np.where(np.isnan(neutral), centres, neutral), grouped).reshape(rewards.shape)
+    return np.where(np.isnan(rewards).all(axis=1, keepdims=True), np.nan, filled)
+
+
+def _mean(values: np.ndarray, axis: int) -> np.ndarray:
+    """`np.nanmean` without its warning for a stakeholder that scored nothing."""
+    return np.ma.masked_invalid(values).mean(axis=axis, keepdims=True).filled(np.nan)

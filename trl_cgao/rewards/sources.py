@@ -1,0 +1,140 @@
+"""From whatever a user gives as a reward to stakeholders, and from those to TRL's reward functions."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from trl.trainer.utils import get_callable_name
+
+from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
+from .heads import Heads
+from .principle import Judge, Principle
+from .reward_model import Classifier, RewardModel
+
+
+def stakeholders_with_rewards(
+    stakeholders: Stakeholders | None, rewards: Any, weights: Sequence[float] | None, tokenizers: Any
+) -> list[Stakeholder]:
+    """Join `stakeholders` with TRL's `reward_funcs`, `reward_weights` and `reward_processing_classes`."""
+    from_trl = {stakeholder.name: stakeholder for stakeholder in _from_trl(_listed(rewards), weights, tokenizers)}
+    if stakeholders is None:
+        if not from_trl:
+            raise ValueError("There is no reward. Give `stakeholders` with a `reward` each, or `reward_funcs`.")
+        return as_stakeholders(from_trl.values())
+    if weights is not None:
+        raise ValueError("Give entitlements either in `stakeholders` or as `reward_weights`, not both.")
+    joined = []
+    for stakeholder in as_stakeholders(stakeholders):
+        if stakeholder.reward is None and stakeholder.name not in from_trl:
+            raise ValueError(f"The stakeholder {stakeholder.name!r} has no `reward`. Those given are {list(from_trl)}.")
+        reward = from_trl.pop(stakeholder.name).reward if stakeholder.reward is None else stakeholder.reward
+        joined.append(replace(stakeholder, reward=reward))
+    if from_trl:
+        raise ValueError(f"The rewards {list(from_trl)} are not among `stakeholders`. List them, with 0 to only watch.")
+    return joined
+
+
+class RewardSources:
+    """Makes reward functions. A model that several stakeholders use is loaded once and scores each reply once."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> None:
+        self.eos_token_ids: Sequence[int] = ()
+        self._device, self._loading = device, {"dtype": dtype, "trust_remote_code": trust_remote_code}
+        self._loaded: dict[tuple, Any] = {}
+        self._latest: dict[RewardModel, tuple[list, Tensor]] = {}
+
+    def function_for(self, stakeholder: Stakeholder) -> Callable:
+        reward = stakeholder.reward
+        if isinstance(reward, Principle):
+            judge = self._load(Judge, reward.judge, reward.tokenizer)
+            return lambda prompts, completions, **_: judge.score(reward.text, prompts, completions).tolist()
+        if _is_model(reward):
+            reward = Classifier(reward)
+        if isinstance(reward, Classifier):
+            model = self._load(RewardModel, reward.model, reward.tokenizer)
+            output = _output_index(model.labels, reward.label, stakeholder.name)
+            return lambda **batch: self._scores(model, **batch)[:, output].tolist()
+        if not callable(reward):
+            raise ValueError(
+                f"The `reward` of {stakeholder.name!r} must be a name, a model or a function, got {reward!r}."
+            )
+        return reward
+
+    def _load(self, kind: type, model: Any, tokenizer: Any) -> Any:
+        key = (kind, os.fspath(model) if isinstance(model, str | os.PathLike) else id(model), id(tokenizer))
+        if key not in self._loaded:
+            self._loaded[key] = model if isinstance(model, kind) else kind(model, tokenizer, **self._loading)
+            if not getattr(self._loaded[key].model, "hf_device_map", None):
+                self._loaded[key].model.to(self._device)
+        return self._loaded[key]
+
+    def _scores(self, model: RewardModel, prompts: list, completions: list, completion_ids: list, **_: Any) -> Tensor:
+        if model not in self._latest or self._latest[model][0] is not completions:
+            ended = [bool(ids) and ids[-1] in self.eos_token_ids for ids in completion_ids]
+            self._latest[model] = completions, model.score(prompts, completions, ended)
+        return self._latest[model][1]
+
+
+def _from_trl(rewards: list, weights: Sequence[float] | None, tokenizers: Any) -> list[Stakeholder]:
+    for name, given in {"reward_weights": weights, "reward_processing_classes": tokenizers}.items():
+        if given is not None and len(_listed(given)) != len(rewards):
+            raise ValueError(f"`{name}` must have one entry for each of the {len(rewards)} rewards.")
+    stakeholders: list[Stakeholder] = []
+    for i, reward in enumerate(rewards):
+        weight, tokenizer = 1.0 if weights is None else weights[i], tokenizers and _listed(tokenizers)[i]
+        if not math.isfinite(weight):
+            raise ValueError(f"`reward_weights` must be finite, got {weight}.")
+        if _is_model(reward):
+            labels = _head_names(reward)
+            parts = [(label, Classifier(reward, label, tokenizer)) for label in labels]
+            parts = parts or [(_name_of(reward), Classifier(reward, None, tokenizer))]
+        else:
+            parts = [(_name_of(reward), reward)]
+        for name, part in parts:
+            # Two adapters on one base model, or two lambdas, would otherwise share their logs.
+            taken = {stakeholder.name for stakeholder in stakeholders}
+            name = next(x for x in [name, *(f"{name}_{k}" for k in range(2, len(taken) + 2))] if x not in taken)
+            stakeholders.append(Stakeholder(name, abs(weight), part, cost=weight < 0))
+    return stakeholders
+
+
+def _listed(value: Any) -> list:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _is_model(reward: Any) -> bool:
+    return isinstance(reward, str | os.PathLike | nn.Module | RewardModel)
+
+
+def _head_names(model: Any) -> list[str]:
+    """The stakeholders of a model from `CGAORewardTrainer`, or none."""
+    if isinstance(model, nn.Module):
+        return getattr(model.config, "cgao_heads", {}).get("names", [])
+    heads = model.heads if isinstance(model, RewardModel) else Heads.load(os.fspath(model))
+    return heads.names if heads else []
+
+
+def _name_of(reward: Any) -> str:
+    if isinstance(reward, Principle):
+        return "principle"
+    if isinstance(reward, Classifier | RewardModel):
+        return label if isinstance(label := getattr(reward, "label", None), str) else _name_of(reward.model)
+    if _is_model(reward):
+        return PurePath(reward.config.name_or_path if isinstance(reward, nn.Module) else reward).name or "reward_model"  # type: ignore[arg-type,union-attr]
+    return get_callable_name(reward)
+
+
+def _output_index(labels: list[str], label: str | int | None, name: str) -> int:
+    if label is None and len(labels) == 1:
+        return 0
+    wanted = name if label is None else label
+    if wanted in labels:
+        return labels.index(wanted)  # type: ignore[arg-type]
+    if isinstance(wanted, int) and 0 <= wanted < len(labels):
+        return wanted
+    raise ValueError(f"The reward of {name!r} has no output {wanted!r}. Choose a `label` from {labels}.")

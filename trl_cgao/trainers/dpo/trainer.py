@@ -1,0 +1,168 @@
+import math
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from trl import DPOTrainer
+
+from ...forward import GradientProbe, Packing, all_but_last
+from ...negotiation import GradientNegotiator
+from ...stakeholder import Stakeholders
+from ..negotiating import NegotiatingTrainer
+from ..pairs.labels import LABELS, find_stakeholders
+from ..pairs.preparation import Pairs, with_prompts, without_length_limit
+from ..pairs.trainer import PairTrainer
+from .config import CGAODPOConfig
+from .losses import ScoredPairs, log_trl_metrics, pair_losses
+from .meter import PairMeter, pair_gains
+
+_NOT_FOR_THE_MODEL = {LABELS, "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
+# Correcting the gains costs about a tenth of the training time with this many training pairs to each held-out one.
+_TRAINING_PER_HELD_OUT_PAIR = 4
+_LEAST_STEPS_BETWEEN_CORRECTIONS = 10
+
+
+class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
+    """DPO for several stakeholders, whose weights are renegotiated after each optimizer step.
+
+    It takes the arguments of TRL's `DPOTrainer`. Rows are TRL's, plus either `stakeholder` (a name) or `preferences`
+    (a mapping from names to the probability that `chosen` is better).
+
+    Args:
+        stakeholders: `Stakeholder`s or names. By default everyone in `train_dataset`, with equal entitlements.
+    """
+
+    _config_class = CGAODPOConfig
+    _tag_names = [*DPOTrainer._tag_names, "cgao"]
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: CGAODPOConfig | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        *trl_args: Any,
+        stakeholders: Stakeholders | None = None,
+        **trl_kwargs: Any,
+    ) -> None:
+        args = self._checked_config(args, model)
+        self.stakeholders = find_stakeholders(stakeholders, train_dataset, eval_dataset)
+        super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *trl_args, **trl_kwargs)
+        self._start_on_pairs()
+        self._meter = PairMeter(len(self.stakeholders), self._gradient_probe(), self.args.fp16)
+        entitlements = [stakeholder.entitlement for stakeholder in self.stakeholders]
+        self.negotiator = GradientNegotiator(entitlements, self._meter.width, **self.args.negotiation_options())
+        self._packs  # noqa: B018 (settled before accelerate wraps the model)
+
+    def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: CGAODPOConfig, dataset_name: str) -> Pairs:
+        unlimited = without_length_limit(args)
+        dataset = super()._prepare_dataset(with_prompts(dataset), processing_class, unlimited, dataset_name)
+        # The collator applies `keep_end`.
+        max_length = args.max_length if args.truncation_mode == "keep_start" else None
+        return self._fit(dataset, dataset_name, max_length, self._tokenizer)
+
+    def _gradient_probe(self) -> GradientProbe | None:
+        if not self.args.needs_agreement or len(self.stakeholders) == 1:
+            return None
+        if not (probe := GradientProbe(self.model)).layers:
+            raise ValueError(
+                f"`weighting={self.args.weighting!r}` measures gradients in trainable linear layers, and the model has "
+                "none. Use LoRA or full fine-tuning, and load an existing adapter with `is_trainable=True`."
+            )
+        return probe
+
+    def _pack(self, inputs: dict[str, Tensor]) -> Packing | None:
+        if not self._packs or inputs.keys() - _NOT_FOR_THE_MODEL != {"input_ids", "attention_mask"}:
+            return None
+        return self._pack_pairs(inputs["input_ids"], all_but_last(inputs["attention_mask"]))
+
+    def compute_ref_log_probs(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        inputs = {name: value for name, value in inputs.items() if name != LABELS}
+        if (packing := self._pack(inputs)) is None:
+            return super().compute_ref_log_probs(model, inputs)
+        return super().compute_ref_log_probs(lambda labels, **_: model(packing=packing, labels=labels), inputs)
+
+    def _score(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Any, ScoredPairs]:
+        """The policy's output, and a detached copy beside the reference's."""
+        if self.precompute_ref_logps:
+            reference = inputs["ref_chosen_logps"], inputs["ref_rejected_logps"]
+        else:
+            reference = self.compute_ref_log_probs(self.model if self.ref_model is None else self.ref_model, inputs)
+        labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
+        if (packing := self._pack(inputs)) is not None:
+            self._meter.watch_forward(lambda states: states.flatten(0, -2).split(packing.group_sizes))
+            outputs = model(packing=packing, labels=labels, statistics=True)
+        else:
+            self._meter.watch_forward(partial(_split_padded, sequences=len(labels)))
+            routing = {"output_router_logits": True} if self.aux_loss_enabled else {}
+            outputs = model(**_for_the_model(inputs), **routing, labels=labels, fused_lm_head=True)
+        return outputs, ScoredPairs.of(inputs, outputs, torch.cat(reference))
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        outputs, pairs = self._score(model, inputs)
+        log_trl_metrics(self, pairs)
+        labels, margins = inputs[LABELS], self.beta * pairs.margins(self.ld_alpha)[:, None]
+        losses, slopes = pair_losses(self, pairs, labels)
+        self._meter.count(pair_gains(labels, margins))
+        self._keep_for_evaluation(labels, margins.expand_as(labels), losses)
+
+        per_label, value = self._weigh(self.negotiator.outcome.weights, labels, losses, num_items_in_batch)
+        log_probs = torch.cat(outputs.log_probs[:, 1 - inputs["input_ids"].size(1) :].chunk(2), dim=1)
+        pull = self._meter.weighted_sum(log_probs, slopes, per_label)
+        loss = value.to(pull) + (pull - pull.detach())
+        if self.aux_loss_enabled:
+            part_of_step = 1 if num_items_in_batch is None else len(labels) / num_items_in_batch[0].item()
+            loss = loss + self.router_aux_loss_coef * outputs.aux_loss * part_of_step
+            self._metrics["train" if self.model.training else "eval"]["aux_loss"].append(outputs.aux_loss.item())
+        return (loss, model(**_for_the_model(inputs))) if return_outputs else loss
+
+    def training_step(self, model: Any, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
+        with self._meter.micro_batch():
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        if self.accelerator.sync_gradients:
+            self._renegotiate(self._meter.finish_step(self.accelerator))
+            if self.state.epoch >= 1 and len(self.stakeholders) > 1:
+                self._correct_gains(model)
+        return loss
+
+    def _correct_gains(self, model: Any) -> None:
+        """Pairs that were already trained on overstate the gains, so measure those on held-out pairs now and then."""
+        datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        if not (datasets := [dataset for dataset in datasets if isinstance(dataset, Dataset) and len(dataset)]):
+            warnings.warn("Pairs repeat: without an `eval_dataset`, gains include what was memorised.", stacklevel=1)
+            return
+        steps = _TRAINING_PER_HELD_OUT_PAIR * sum(map(len, datasets)) / self.get_total_train_batch_size(self.args)
+        if self.state.global_step % max(_LEAST_STEPS_BETWEEN_CORRECTIONS, math.ceil(steps)):
+            return
+        model.eval()
+        gains = []
+        with torch.no_grad():
+            for inputs in (batch for dataset in datasets for batch in self.get_eval_dataloader(dataset)):
+                margins = self.beta * self._score(model, inputs)[1].margins(self.ld_alpha)[:, None]
+                gains.append(self.accelerator.gather_for_metrics(pair_gains(inputs[LABELS], margins)))
+        model.train()
+        self.negotiator.correct_gains(torch.cat(gains).nanmean(dim=0).cpu().double().numpy())
+
+    def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor) -> dict[str, float]:
+        return super()._held_out_metrics(labels, margins, losses) | self._gain_metrics(
+            pair_gains(labels, margins).numpy()
+        )
+
+
+def _for_the_model(inputs: dict[str, Tensor]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name not in _NOT_FOR_THE_MODEL} | {"use_cache": False}
+
+
+def _split_padded(states: Tensor, sequences: int) -> Sequence[Tensor]:
+    """Each pair's tokens, from states (2B, T, features) with the chosen replies first."""
+    if states.dim() != 3 or len(states) != sequences:
+        return []
+    return torch.cat(states.chunk(2), dim=1).unbind()

@@ -1,0 +1,1 @@
+"""Group relative policy optimisation, and the rollouts that PPO shares with it."""

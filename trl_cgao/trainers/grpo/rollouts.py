@@ -1,0 +1,166 @@
+"""GRPO's sampling and scoring, on the fast forward pass where it applies and free of padding effects everywhere."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from torch import Tensor
+from transformers import GenerationConfig, TrainerCallback
+from trl import GRPOTrainer
+from trl.trainer.utils import add_fused_lm_head, pad, split_tensor_dict, use_adapter
+
+from ...data.truncation import cut_prompt
+from ...forward import Packing, Sampling, all_but_last, group_equal, sample_replies
+from ..base import StakeholderTrainer
+
+
+class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
+    """TRL's `GRPOTrainer` with a reference policy that can be sampled. It knows nothing of rewards."""
+
+    ref_model: Any
+    _buffered_inputs: list[dict[str, Any]] | None
+
+    def __init__(self, model: Any, reward_funcs: list[Callable], args: Any, *trl_args: Any, **trl_kwargs: Any) -> None:
+        for name in ("tools", "environment_factory"):
+            if trl_kwargs.get(name):
+                raise ValueError(f"`{name}` is not supported: the reference policy would have to act in it too.")
+        # TRL keeps a frozen copy of a pretrained adapter only if there is a KL term, but gains always need it.
+        beta = args.beta
+        if is_peft_model(model) or trl_kwargs.get("peft_config") is not None:
+            args.beta = beta or 1.0
+        try:
+            super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
+        finally:
+            self.beta = args.beta = beta
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ValueError("FSDP and DeepSpeed are not supported by the trainers that generate replies. Use DDP.")
+        if self.ref_model is None and not is_peft_model(self.model):
+            self.ref_model = copy.deepcopy(self.model).requires_grad_(False).eval()
+            # The copy's `forward` would still run the original.
+            del self.ref_model.forward
+            add_fused_lm_head(self.ref_model, temperature=self.temperature)
+        self._max_prompt_length = self._prompt_limit()
+        self._sampling = self._own_sampling() if self._packs else None
+        self.add_callback(_SaveBetweenRollouts())
+
+    def _prompt_limit(self) -> int | None:
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        if positions is None or self.max_completion_length is None:
+            return self.args.max_prompt_length
+        if self.max_completion_length >= positions:
+            raise ValueError(
+                f"Replies of {self.max_completion_length} tokens fill all the model's {positions} positions."
+            )
+        return min(positions - self.max_completion_length, self.args.max_prompt_length or positions)
+
+    def _own_sampling(self) -> Sampling | None:
+        """None if the generation options go beyond what our sampler does."""
+        extra = self.args.generation_kwargs or {}
+        if extra.keys() - {"min_new_tokens"} or self.max_completion_length is None or not self.temperature:
+            return None
+        return Sampling(**self._sampling_options(), min_new_tokens=extra.get("min_new_tokens", 0))
+
+    def _sampling_options(self) -> dict[str, Any]:
+        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        limits = {"max_new_tokens": self.max_completion_length, "eos_token_id": self.eos_token_ids}
+        return {name: getattr(self.args, name) for name in names} | limits
+
+    def _tokenize_prompts(self, prompts: list) -> tuple[list[list[int]], None]:
+        prompt_ids, images = super()._tokenize_prompts(prompts)
+        if images is not None:
+            raise ValueError("Prompts with images are not supported.")
+        if not all(prompt_ids):
+            raise ValueError("A prompt is empty.")
+        if self._max_prompt_length is not None:
+            prompt_ids = [cut_prompt(ids, self._max_prompt_length, self._tokenizer.bos_token_id) for ids in prompt_ids]
+        return prompt_ids, None
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: None, num_generations: int) -> tuple:
+        elsewhere = self.use_vllm or self.use_transformers_continuous_batching or self.args.cache_implementation
+        if self._sampling is None or elsewhere or self.args.cast_lm_head_to_fp32:
+            return super()._generate_single_turn(prompt_ids, images, num_generations)
+        with self.accelerator.autocast():
+            return sample_replies(self.model, prompt_ids, self._sampling), None, None
+
+    def _as_reference(self) -> tuple[Any, AbstractContextManager]:
+        """A model, and the context in which it is the reference policy."""
+        if self.ref_model is not None:
+            return self.ref_model, nullcontext()
+        return self.model, use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None)
+
+    def _sample_reference(self, seed: int, prompt_ids: list[list[int]], *_: Any) -> tuple:
+        """`_generate_single_turn` for the reference policy, which leaves the random state of training as it was."""
+        (model, context), device = self._as_reference(), self.accelerator.device
+        with context, self.accelerator.autocast():
+            if self._sampling is not None:
+                generator = torch.Generator(device).manual_seed(seed)
+                return sample_replies(model, prompt_ids, self._sampling, generator), None, None
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                torch.manual_seed(seed)
+                return self._generate_plainly(model, prompt_ids), None, None
+
+    def _generate_plainly(self, model: Any, prompt_ids: list[list[int]]) -> list[list[int]]:
+        padding = self._tokenizer.pad_token_id
+        config = getattr(self, "generation_config", None)
+        config = config or GenerationConfig(do_sample=True, pad_token_id=padding, **self._sampling_options())
+        prompts = [torch.tensor(ids, device=self.accelerator.device) for ids in prompt_ids]
+        mask = pad([torch.ones_like(ids) for ids in prompts], padding_side="left")
+        was_training = model.training
+        sequences = model.eval().generate(
+            input_ids=pad(prompts, padding, "left"), attention_mask=mask, generation_config=config
+        )
+        model.train(was_training)
+        replies = sequences[:, mask.size(1) :]
+        ended = torch.isin(replies, torch.tensor(self.eos_token_ids, device=replies.device)).long()
+        return [reply[kept].tolist() for reply, kept in zip(replies, ended.cumsum(1) == ended, strict=True)]
+
+    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> tuple:
+        statistics = kwargs.get("compute_entropy", False)
+        return super()._get_per_token_logps_and_entropies(partial(self._forward, model, statistics), *args, **kwargs)
+
+    def _forward(
+        self, model: Any, statistics: bool, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **kwargs: Any
+    ) -> Any:
+        # Our output layer has no gradient for the entropy, and none of these options.
+        needs_trls_head = self._entropy_bonus_enabled or self.args.cast_lm_head_to_fp32 or len(kwargs) > 1
+        if not self._packs or needs_trls_head:
+            # TRL passes no positions, so left padding would shift them.
+            positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
+            return model(
+                input_ids=input_ids, attention_mask=attention_mask, position_ids=positions, labels=labels, **kwargs
+            )
+        prompts = input_ids.masked_fill((attention_mask == 0) | (labels != -100), -1).tolist()
+        packing = Packing.from_padded(input_ids, all_but_last(attention_mask), group_equal(prompts))
+        return model(packing=packing, labels=labels, statistics=statistics, temperature=self.temperature)
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self._rollout = super()._generate_and_score_completions(inputs)
+        return self._rollout
+
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        earlier = self._buffered_inputs
+        inputs = super()._prepare_inputs(generation_batch)
+        chunks = self.args.steps_per_generation
+        if self._buffered_inputs is earlier or not self._packs or self.args.gradient_accumulation_steps % chunks:
+            return inputs
+        # TRL shuffles the rollout. Within one optimizer step that only parts the replies that could share a prompt.
+        self._buffered_inputs = split_tensor_dict(self._rollout, chunks)
+        return self._buffered_inputs[self._step % chunks]
+
+
+class _SaveBetweenRollouts(TrainerCallback):
+    """A checkpoint does not hold the rollout in use, so one that falls due in the middle of it waits for its end."""
+
+    waiting = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        micro_batches = state.global_step * args.gradient_accumulation_steps
+        between = micro_batches % (args.steps_per_generation * args.num_iterations) == 0 or control.should_training_stop
+        due = self.waiting or control.should_save
+        control.should_save, self.waiting = due and between, due and not between
+        if args.load_best_model_at_end and due:
+            control.should_evaluate = between

@@ -1,0 +1,199 @@
+import copy
+import hashlib
+import json
+import math
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset, IterableDataset
+from torch import Tensor
+from trl import GRPOTrainer
+from trl.trainer.utils import nanstd
+
+from ...negotiation import RewardNegotiator
+from ...rewards.reference import ReferenceRewards, fill_missing
+from ...rewards.sources import RewardSources, stakeholders_with_rewards
+from ...stakeholder import Stakeholders
+from ..negotiating import NegotiatingTrainer
+from .config import CGAOGRPOConfig
+from .rollouts import RolloutTrainer
+
+Rows = list[dict[str, Any]]
+
+
+class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
+    """GRPO for several stakeholders, whose weights are renegotiated after each rollout.
+
+    It takes the arguments of TRL's `GRPOTrainer`. Each of `reward_funcs` becomes a stakeholder, and `reward_weights`
+    their entitlements: 0 only monitors a reward, and a negative one marks a cost.
+
+    Args:
+        stakeholders: `Stakeholder`s. One without a `reward` stands for the reward of its name in `reward_funcs`.
+    """
+
+    _config_class: type = CGAOGRPOConfig  # type: ignore[misc]
+    _tag_names = [*GRPOTrainer._tag_names, "cgao"]
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        *trl_args: Any,
+        stakeholders: Stakeholders | None = None,
+        **trl_kwargs: Any,
+    ) -> None:
+        args = copy.copy(self._checked_config(args, model))
+        self.stakeholders = stakeholders_with_rewards(
+            stakeholders, reward_funcs, args.reward_weights, reward_processing_classes
+        )
+        _check_prompts(train_dataset)
+        sources = RewardSources(args.device, torch.bfloat16 if args.bf16 else torch.float32, args.trust_remote_code)
+        functions = [sources.function_for(stakeholder) for stakeholder in self.stakeholders]
+        args.reward_weights = [float(stakeholder.entitlement) for stakeholder in self.stakeholders]
+        super().__init__(
+            model, functions, args, train_dataset, eval_dataset, processing_class, None, *trl_args, **trl_kwargs
+        )
+        if (
+            isinstance(train_dataset, Dataset)
+            and len(train_dataset) * self.num_generations < args.generation_batch_size
+        ):
+            raise ValueError(f"`train_dataset` has {len(train_dataset)} prompts, which is too few for one rollout.")
+        sources.eos_token_ids = self.eos_token_ids
+        self.reward_func_names = self.stakeholder_names
+        self.negotiator = RewardNegotiator(args.reward_weights, **args.negotiation_options())
+        self._signs = np.array([-1.0 if stakeholder.cost else 1.0 for stakeholder in self.stakeholders])
+        self._references = {mode: ReferenceRewards(len(self.stakeholders)) for mode in ("train", "eval")}
+        self._held_out: dict[int, list[np.ndarray]] = defaultdict(list)
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    @property
+    def _group_size(self) -> int:
+        return self.num_generations if self.model.training else self.num_generations_eval
+
+    def _generate_and_score_completions(self, inputs: Rows) -> dict[str, Any]:
+        mode, reference, rows = self._mode, self._references[self._mode], gather_object(list(inputs))
+        self._prompt_keys = [_key(row) for row in rows]
+        self._score_reference(dict(zip(self._prompt_keys, rows, strict=True)))
+        self._weights = self.negotiator.outcome.weights
+        rollout = super()._generate_and_score_completions(inputs)
+        self._log_rewards_as_scored()
+
+        signed = self._signs * self._scored.cpu().double().numpy()
+        if mode == "train":
+            self._renegotiate(reference.measure(self._prompt_keys, signed, self._group_size))
+        else:
+            for key, advances in zip(self._prompt_keys, signed - reference.means(self._prompt_keys), strict=True):
+                self._held_out[key].append(advances)
+        return rollout
+
+    def _score_reference(self, rows: dict[int, dict[str, Any]]) -> None:
+        """Sample and score the reference policy on the prompts for which its mean rewards are not yet well known."""
+        reference, processes = self._references[self._mode], self.accelerator.num_processes
+        if not (keys := reference.unsettled(rows)):
+            return
+        # Every process must score the same number of replies.
+        per_process, samples = math.ceil(len(keys) / processes), max(2, self._group_size // 2)
+        keys = [keys[i % len(keys)] for i in range(per_process * processes) for _ in range(samples)]
+        own = [rows[key] for key in self._own_part(keys)]
+        seed = _key([self.args.seed, self.accelerator.process_index, reference.samples, keys])
+        double = self._stand_in(
+            quiet=True,
+            state=copy.copy(self.state),
+            rollout_func=None,
+            use_vllm=False,
+            _generate_single_turn=partial(self._sample_reference, seed),
+            _pending_metrics=defaultdict(list),
+            _pending_extra_logs=defaultdict(list),
+        )
+        prompts = [row["prompt"] for row in own]
+        _, completion_ids, _, completions, *_ = double._generate(prompts)
+        reference.add(
+            keys, self._signs * double._score(own, prompts, completions, completion_ids).cpu().double().numpy()
+        )
+
+    def _own_part(self, gathered: Any) -> Any:
+        size = len(gathered) // self.accelerator.num_processes
+        return gathered[self.accelerator.process_index * size :][:size]
+
+    def _score(self, *arguments: Any) -> Tensor:
+        """All processes' rewards (replies, n), with NaN for no opinion."""
+        rewards = super()._calculate_rewards(*arguments)
+        if (infinite := rewards.isinf().any(dim=0)).any():
+            raise ValueError(f"The reward of {self.stakeholder_names[infinite.long().argmax()]!r} is infinite.")
+        return rewards
+
+    def _calculate_rewards(self, *arguments: Any) -> Tensor:
+        """Sets `reward_weights`, which TRL reads right after, to the negotiated weights on standardised rewards."""
+        self._scored, reference = self._score(*arguments), self._references[self._mode]
+        signed = self._signs * self._scored.cpu().double().numpy()
+        reference.find_missing_scales(self._prompt_keys, signed)
+        lone_and_fixed = len(self.stakeholders) == 1 and self.args.weighting == "fixed"
+        unscaled = lone_and_fixed or self.multi_objective_aggregation == "normalize_then_sum"
+        self.reward_weights = torch.tensor(self._weights * self._signs / (1 if unscaled else reference.scales)).float()
+        if self.multi_objective_aggregation == "normalize_then_sum":
+            return self._scored
+        return torch.from_numpy(self._signs * fill_missing(signed, self._group_size, reference.centres)).to(
+            self._scored
+        )
+
+    def _log_rewards_as_scored(self) -> None:
+        """TRL has just logged them with the missing ones filled in."""
+        for name, rewards in zip(self.stakeholder_names, self._scored.T, strict=True):
+            self._metrics[self._mode][f"rewards/{name}/mean"][-1] = rewards.nanmean().item()
+            self._metrics[self._mode][f"rewards/{name}/std"][-1] = nanstd(rewards).item()
+            replace_latest(self._logs["rewards"][name], rewards.tolist())
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        self._held_out.clear()
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        by_prompt = np.ma.stack([np.ma.masked_invalid(advances).mean(axis=0) for advances in self._held_out.values()])
+        metrics, entitled_gains = {}, []
+        for stakeholder, gains in zip(self.stakeholders, (by_prompt / self._references["eval"].scales).T, strict=True):
+            if gains.count():
+                own = self._gain_metrics(gains.compressed()) | {"prompts": int(gains.count())}
+                metrics |= {f"cgao/{metric}/{stakeholder.name}": value for metric, value in own.items()}
+                entitled_gains += [own["gain"]] if stakeholder.entitlement else []
+        if entitled_gains:
+            metrics["cgao/worst_gain"] = min(entitled_gains)
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output
+
+    def _resumable_state(self) -> dict[str, np.ndarray]:
+        state = super()._resumable_state()
+        for mode, reference in self._references.items():
+            state |= {f"reference/{mode}/{name}": value for name, value in reference.state().items()}
+        return state
+
+    def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
+        super()._resume(state, order)
+        for mode, reference in self._references.items():
+            reference.restore({name: state[f"reference/{mode}/{name}"] for name in reference.state()}, order)
+
+
+def replace_latest(log: Any, values: list[float]) -> None:
+    """Overwrite the end of one of TRL's bounded logs of completions."""
+    for back in range(1, min(len(log), len(values)) + 1):
+        log[-back] = values[-back]
+
+
+def _check_prompts(dataset: Any) -> None:
+    if isinstance(dataset, Dataset | IterableDataset) and "prompt" not in (first := next(iter(dataset), {})):
+        raise ValueError(f"`train_dataset` must have rows with a column `prompt`, got the columns {list(first)}.")
+
+
+def _key(value: Any) -> int:
+    """A number that stands for `value` in every process and run."""
+    text = json.dumps(value, sort_keys=True, default=str)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())

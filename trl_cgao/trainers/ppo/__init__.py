@@ -1,0 +1,1 @@
+"""Proximal policy optimisation with one critic for each stakeholder."""

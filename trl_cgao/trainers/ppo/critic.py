@@ -1,0 +1,47 @@
+"""A value head for each stakeholder, on the policy's own backbone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from ...forward import base_of, wrap_forward
+
+CRITIC = "value_heads"
+
+
+@dataclass
+class ActorCriticOutput(ModelOutput):
+    """DDP follows only declared fields. `values` is (R, T − 1, n): the value of the state before each label."""
+
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    aux_loss: Tensor | None = None
+    values: Tensor | None = None
+
+
+def add_critic(model: nn.Module, n: int) -> nn.Linear:
+    """Add the heads, at 0, and let `model(..., with_values=True)` return an `ActorCriticOutput`."""
+    base = base_of(model)
+    embedding = base.get_output_embeddings().weight
+    size = base.get_output_embeddings().in_features
+    heads = nn.utils.skip_init(nn.Linear, size, n, device=embedding.device)
+    for parameter in heads.parameters():
+        nn.init.zeros_(parameter)
+    base.add_module(CRITIC, heads)
+    wrap_forward(base, "with_values", _forward_with_values)
+    return heads
+
+
+def _forward_with_values(model: Any, forward: Any, _: bool, **kwargs: Any) -> ActorCriticOutput:
+    states: list[Tensor] = []
+    with model.base_model.register_forward_hook(lambda _, __, output: states.append(output.last_hidden_state)):
+        output = forward(**kwargs)
+    heads = getattr(model, CRITIC)
+    with torch.autocast(heads.weight.device.type, enabled=False):
+        values = heads(states[0].to(heads.weight))
+    if "packing" in kwargs:
+        values = values[0, kwargs["packing"].index]
+    return ActorCriticOutput(output.log_probs, output.entropy, output.aux_loss, values[:, :-1])

@@ -1,0 +1,1 @@
+"""Reward modelling with one head for each stakeholder."""

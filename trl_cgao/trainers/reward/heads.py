@@ -1,0 +1,54 @@
+"""Turning the one-score model that TRL builds into one with a score for each stakeholder."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+_HEAD_NAMES = {"score", "classifier", "classification_head"}
+
+
+def output_layers(model: nn.Module) -> list[nn.Linear]:
+    """The layer that gives the scores, and PEFT's trainable copy of it."""
+    heads = [
+        (name, layer)
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and _HEAD_NAMES & set(name.split("."))
+    ]
+    narrowest = min((layer.out_features for _, layer in heads), default=0)
+    layers = [layer for _, layer in heads if layer.out_features == narrowest]
+    if not any(layer.weight.requires_grad for layer in layers):
+        raise ValueError(
+            "The reward model's output layer is not trainable. Give LoRA `task_type='SEQ_CLS'`, and load an existing "
+            "adapter with `is_trainable=True`."
+        )
+    return layers
+
+
+@torch.no_grad()
+def give_each_a_head(model: Any, names: list[str], fresh: bool, in_float32: bool) -> None:
+    """Widen the output layer to one row for each name, in place, so that an optimizer made earlier still holds it.
+
+    Args:
+        fresh: Whether the layer is untrained. It then starts at 0, since a random one is noise to be unlearned.
+        in_float32: Keep it in float32, in which small updates do not vanish. This needs autocast.
+    """
+    for layer in output_layers(model):
+        for parameter in layer.parameters():
+            rows = parameter.data.expand(len(names), *parameter.shape[1:]).clone()
+            rows = rows.float() if in_float32 and parameter.requires_grad else rows
+            parameter.data = rows.zero_() if fresh else rows
+        layer.out_features = len(names)
+    model.config.id2label = dict(enumerate(names))
+    model.config.label2id = {name: index for index, name in enumerate(names)}
+
+
+def with_own_pad_token(tokenizer: Any) -> Any:
+    """A classifier reads the last token that is not padding, so with pad = EOS it cannot see whether a reply ended."""
+    if tokenizer.pad_token_id != tokenizer.eos_token_id:
+        return tokenizer
+    rare = [tokenizer.unk_token_id, tokenizer.vocab_size - 1, tokenizer.vocab_size - 2]
+    changed = copy.deepcopy(tokenizer)
+    changed.pad_token_id = next(token for token in rare if token not in (None, tokenizer.eos_token_id))
+    return changed
