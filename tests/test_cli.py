@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from datasets import Dataset
 from tiny import random_pairs
 
-from trl_cgao.cli import main
+from trl_cgao.cli import COMMANDS, main
 
-RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))
+RECIPES = Path(__file__).parents[1] / "recipes"
 
 
 @pytest.fixture
@@ -87,21 +88,41 @@ def test_mistakes_stop_before_the_model_loads(recipe, capsys, line, flags, messa
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_each_recipe_runs_on_the_real_data_with_a_tiny_model(path, tiny_neo, real_data, tmp_path):
-    small = ["--max_steps=2", "--max_length=96", "--test_fraction=0.005", "--validation_fraction=0.005"]
-    command = path.stem.partition("_")[0]
-    main(
-        [
-            command,
-            f"--config={path}",
-            f"--data_root={real_data}",
-            f"--model_name_or_path={tiny_neo}",
-            f"--output_dir={tmp_path}",
-            *small,
-        ]
+@pytest.mark.parametrize("size", ["125m_cpu", "1.3b"])
+def test_the_recipes_run_in_order_on_the_real_data_with_a_tiny_model(size, tiny_neo, real_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paths = [RECIPES / f"{command}_gpt_neo_{size}.yaml" for command in ("sft", "reward", "dpo", "ppo", "grpo")]
+    assert set(paths) == set(RECIPES.glob(f"*_{size}.yaml"))
+    for path in paths:
+        command, recipe = path.stem.partition("_")[0], yaml.safe_load(path.read_text())
+        sources = [source if isinstance(source, dict) else {"source": source} for source in recipe["data"]]
+        small = {"data": json.dumps([source | {"max_rows": 40} for source in sources]), "data_root": real_data}
+        small |= {"total_episodes": 16} if command == "ppo" else {"max_steps": 2}
+        if command in ("sft", "reward", "dpo"):
+            small["model_name_or_path"] = tiny_neo
+        main([command, f"--config={path}", *(f"--{name}={value}" for name, value in small.items())])
+        assert Path(recipe["output_dir"], "adapter_model.safetensors").exists()
+
+
+def test_a_recipe_names_any_kind_of_reward(tiny_neo, tmp_path, capsys):
+    (tmp_path / "rewards.py").write_text(
+        "def near(completions, size, **_):\n    return [abs(len(c) - s) for c, s in zip(completions, size)]\n"
     )
-    assert (tmp_path / "adapter_model.safetensors").exists()
+    Dataset.from_list([{"prompt": f"Say {i}", "size": i % 5} for i in range(40)]).to_json(tmp_path / "prompts.jsonl")
+    stakeholders = {
+        "exact": {"function": f"{tmp_path / 'rewards.py'}:near", "cost": True, "entitlement": 3},
+        "polite": {"principle": "Be polite.", "judge": tiny_neo},
+    }
+    options = {"model_name_or_path": tiny_neo, "output_dir": tmp_path / "out", "data": tmp_path / "prompts.jsonl"}
+    options |= {
+        "stakeholders": json.dumps(stakeholders),
+        "max_steps": 1,
+        "max_completion_length": 6,
+        "test_fraction": 0.1,
+    }
+    main(["grpo", *(f"--{name}={value}" for name, value in options.items())])
+    assert record_in(tmp_path / "out")["mean_weights"] == {"exact": 0.75, "polite": 0.25}
+    assert "held-out gain" in capsys.readouterr().out
 
 
 def test_the_demo_compares_both_weightings_and_can_run_again(tiny_neo, tmp_path, capsys):
@@ -113,7 +134,7 @@ def test_the_demo_compares_both_weightings_and_can_run_again(tiny_neo, tmp_path,
     assert record_in(tmp_path)["options"]["weighting"] == "cgao"
 
 
-@pytest.mark.parametrize("command", ["demo", "sft", "dpo"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([command, "--help"])

@@ -3,19 +3,16 @@ import math
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from peft import IA3Config
-from tiny import dpo_trainer, labelled_pairs, logged, lora, random_pairs, relative_error, trainable, update_of
+from tiny import ADAM, dpo_trainer, labelled_pairs, logged, lora, random_pairs, relative_error, trainable, update_of
 from trl import DPOConfig
 
 from trl_cgao import CGAODPOConfig, CGAODPOTrainer, Stakeholder
-
-ADAM = {"optim": "adamw_torch", "learning_rate": 5e-3, "max_grad_norm": 1.0}
 
 
 def weights_of(trainer):
@@ -61,22 +58,6 @@ def test_splitting_the_batch_changes_neither_weights_nor_update(tiny_neo, tmp_pa
     assert logged(split, "loss") == pytest.approx(logged(whole, "loss"), rel=1e-4)
     assert logged(whole, "loss")[0] == pytest.approx(math.log(2))
     assert np.abs(weights_of(whole) - 1 / 3).max() > 0.01
-
-
-def test_two_processes_equal_one(tiny_neo, tmp_path):
-    script = Path(__file__).with_name("two_processes.py")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    subprocess.run([*launch, "--master_port=29617", script, tiny_neo, tmp_path], check=True, timeout=300)
-    held_out = {"eval_dataset": Dataset.from_list(labelled_pairs(13, seed=1))}
-    one = dpo_trainer(tiny_neo, labelled_pairs(32), tmp_path, trainer_options=held_out)
-    update, gain = update_of(one), one.evaluate()["eval_cgao/gain/b"]
-    for rank in range(2):
-        result = json.loads((tmp_path / f"rank{rank}.json").read_text())
-        assert result["processes"] == 2
-        assert relative_error(result["update"], update) < 1e-4
-        assert result["weights"] == pytest.approx(one.negotiator.outcome.weights, abs=1e-4)
-        assert result["loss"] == pytest.approx(logged(one, "loss"), rel=1e-4)
-        assert result["gain"] == pytest.approx(gain, abs=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -5,8 +5,9 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 from tiny import lora, relative_error, tiny_model
 from transformers import AutoModelForCausalLM
+from trl.trainer.utils import pad
 
-from trl_cgao.forward import GradientProbe, Packing, enable_packing, packing_obstacle
+from trl_cgao.forward import GradientProbe, Packing, Sampling, enable_packing, packing_obstacle, sample_replies
 from trl_cgao.forward.head import score_tokens
 from trl_cgao.forward.models import PACKED_MODEL_TYPES
 
@@ -84,6 +85,55 @@ def test_bfloat16_is_as_close_to_float32_as_the_plain_pass_is(model_type):
     expected = gradient(exact, plain_log_probs(exact, *batch))
     plain_error = relative_error(gradient(plain, plain_log_probs(plain, *batch)), expected)
     assert relative_error(gradient(packed, packed_log_probs(packed, *batch)), expected) < 1.5 * plain_error < 0.2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_long_replies_get_blocks_of_their_own(dtype):
+    ids = torch.randint(1, 257, (4, 400), generator=torch.Generator().manual_seed(0))
+    ids[[2, 3], :100] = ids[0, :100].clone()
+    batch = ids, torch.ones_like(ids), ids.masked_fill(torch.arange(400) < 100, -100)
+    assert Packing.from_padded(*batch[:2], GROUPS).blocks == [(100, None), (300, 0), (300, 0), (300, 0), (400, None)]
+    plain, packed = tiny_model("gpt_neo"), tiny_model("gpt_neo").to(dtype)
+    enable_packing(packed)
+    expected, actual = (
+        gradient(plain, plain_log_probs(plain, *batch)),
+        gradient(packed, packed_log_probs(packed, *batch)),
+    )
+    assert relative_error(actual, expected) < (1e-4 if dtype == torch.float32 else 0.1)
+
+
+@pytest.mark.parametrize("model_type", sorted(PACKED_MODEL_TYPES))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 0},
+        {"temperature": 0.7, "top_k": 90, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.3, "min_new_tokens": 3},
+    ],
+    ids=["plain", "filtered"],
+)
+def test_sampling_gives_the_replies_of_generate(model_type, options):
+    """Past GPT-Neo's window, with groups of unequal size, and with replies that end at different steps."""
+    model, ids = tiny_model(model_type), padded_batch(250)[0]
+    prompts = [ids[row, :length].tolist() for row, length in [(0, 250), (1, 7), (0, 250), (1, 30), (0, 250), (1, 7)]]
+    settings = {"max_new_tokens": 40, "eos_token_id": list(range(1, 9))} | options
+    padded = pad([torch.tensor(prompt) for prompt in prompts], -1, "left")
+    torch.manual_seed(0)
+    inputs = torch.where(padded < 0, padded[:, -1:], padded)
+    expected = model.generate(inputs, attention_mask=(padded >= 0).long(), do_sample=True, pad_token_id=0, **settings)
+    enable_packing(model)
+    torch.manual_seed(0)
+    replies = sample_replies(model, prompts, Sampling(**settings))
+    assert torch.equal(pad([torch.tensor(reply) for reply in replies]), expected[:, 250:])
+    assert len(set(map(len, replies))) > 1
+
+
+def test_sampling_on_its_own_generator_follows_the_model_and_leaves_the_global_one_alone():
+    enable_packing(model := tiny_model("gpt_neo"))
+    state = torch.get_rng_state()
+    replies = sample_replies(model, [[5, 6]] * 20000, Sampling(1, [0]), torch.Generator().manual_seed(0))
+    assert torch.equal(torch.get_rng_state(), state)
+    frequencies = torch.bincount(torch.tensor(replies)[:, 0], minlength=257) / 20000
+    assert relative_error(frequencies, model(torch.tensor([[5, 6]])).logits[0, -1].softmax(0).detach()) < 0.1
 
 
 def test_left_padding_changes_nothing():

@@ -3,13 +3,13 @@
 import random
 
 import torch
+import trl
 from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-from trl import DPOConfig, DPOTrainer
 
-from trl_cgao import CGAODPOConfig, CGAODPOTrainer
+import trl_cgao
 
 _WINDOWED = {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"], "use_sliding_window": True}
 _SPECIAL = {
@@ -83,30 +83,58 @@ def lora(**options):
     return LoraConfig(**{"r": 4, "lora_alpha": 8, "task_type": "CAUSAL_LM", "target_modules": "all-linear"} | options)
 
 
-def dpo_trainer(model, rows, folder, *, stock=False, peft=True, trainer_options=None, stakeholders=None, **options):
-    """Ours or TRL's, in float32, with plain SGD so that updates show the gradients."""
-    defaults = {
-        "use_cpu": True,
-        "bf16": False,
-        "activation_checkpointing": False,
-        "optim": "sgd",
-        "learning_rate": 0.5,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0,
-        "num_train_epochs": 1,
-        "max_length": 512,
-        "save_strategy": "no",
-        "logging_steps": 1,
-        "disable_tqdm": True,
-        "dataloader_pin_memory": False,
+# Float32 and plain SGD, so that updates show the gradients.
+SETTINGS = {
+    "use_cpu": True,
+    "bf16": False,
+    "activation_checkpointing": False,
+    "optim": "sgd",
+    "learning_rate": 0.5,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "num_train_epochs": 1,
+    "save_strategy": "no",
+    "logging_steps": 1,
+    "disable_tqdm": True,
+    "dataloader_pin_memory": False,
+}
+ADAM = {"optim": "adamw_torch", "learning_rate": 5e-3, "max_grad_norm": 1.0}
+
+
+def build(method, model, rows, folder, *, stock=False, peft=True, trainer_options=None, stakeholders=None, **options):
+    """Our trainer for `method`, or TRL's. `options` go to the config."""
+    package, prefix = (trl, method) if stock else (trl_cgao, f"CGAO{method}")
+    arguments = {
+        "args": getattr(package, f"{prefix}Config")(str(folder), **SETTINGS | options),
+        "train_dataset": Dataset.from_list(rows) if isinstance(rows, list) else rows,
+        "peft_config": lora(task_type="SEQ_CLS" if method == "Reward" else "CAUSAL_LM")
+        if peft is True
+        else peft or None,
     }
-    arguments = {"train_dataset": Dataset.from_list(rows) if isinstance(rows, list) else rows}
-    arguments |= {"peft_config": lora() if peft is True else peft or None} | (trainer_options or {})
-    if stock:
-        return DPOTrainer(model, args=DPOConfig(str(folder), **defaults | options), **arguments)
-    return CGAODPOTrainer(
-        model, args=CGAODPOConfig(str(folder), **defaults | options), stakeholders=stakeholders, **arguments
-    )
+    ours = {} if stock else {"stakeholders": stakeholders}
+    return getattr(package, f"{prefix}Trainer")(model, **arguments, **ours, **trainer_options or {})
+
+
+def dpo_trainer(*args, **options):
+    return build("DPO", *args, **{"max_length": 512} | options)
+
+
+def share_of(letters):
+    """A reward function: the part of a reply's tokens that are one of `letters`."""
+    tokens = set(tiny_tokenizer().convert_tokens_to_ids(list(letters)))
+
+    def share(completion_ids, **_):
+        return [sum(token in tokens for token in ids) / len(ids) for ids in completion_ids]
+
+    return share
+
+
+def online_trainer(method, model, folder, rewards=None, prompts=None, trainer_options=None, **options):
+    length = {"response_length" if method == "PPO" else "max_completion_length": options.pop("length", 8)}
+    rows = [{"prompt": prompt} for prompt in prompts or [row["prompt"] for row in random_pairs(16)]]
+    arguments = {"reward_funcs": rewards} | (trainer_options or {})
+    defaults = {"max_steps": 2, "num_generations": 4, "learning_rate": 0.05} | length
+    return build(method, model, rows, folder, trainer_options=arguments, **defaults | options)
 
 
 def trainable(model):

@@ -1,22 +1,42 @@
-"""One rank of the two-process test."""
+"""Runs a trainer on two real processes. As a script, it is one of them."""
 
 import json
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
 from datasets import Dataset
-from tiny import dpo_trainer, labelled_pairs, logged, update_of
+from tiny import build, labelled_pairs, logged, online_trainer, share_of, update_of
 
-model, folder = sys.argv[1:]
-held_out = {"eval_dataset": Dataset.from_list(labelled_pairs(13, seed=1))}
-options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-trainer = dpo_trainer(model, labelled_pairs(32), folder, trainer_options=held_out, **options)
-result = {
-    "processes": trainer.accelerator.num_processes,
-    "update": update_of(trainer).tolist(),
-    "weights": trainer.negotiator.outcome.weights.tolist(),
-    "loss": logged(trainer, "loss"),
-    "gain": trainer.evaluate()["eval_cgao/gain/b"],
-}
-Path(folder, f"rank{trainer.accelerator.process_index}.json").write_text(json.dumps(result))
-trainer.end()
+
+def on_two_processes(method, model, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    subprocess.run([sys.executable, *launch, __file__, method, model, folder], check=True, timeout=300)
+    return [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+def run(method, model, folder, **options):
+    if method in ("DPO", "Reward"):
+        held_out = labelled_pairs(13, seed=1)
+        trainer = build(method, model, labelled_pairs(32), folder, **options)
+    else:
+        held_out = [{"prompt": letter} for letter in "abcde"]
+        trainer = online_trainer(
+            method, model, folder, [share_of("abcdefgh"), share_of("ijklmnop")], max_steps=6, **options
+        )
+    result = {"update": update_of(trainer).tolist(), "loss": logged(trainer, "loss")}
+    metrics = trainer.evaluate(Dataset.from_list(held_out))
+    result |= {"weights": list(trainer.record().get("weights", {}).values())}
+    return trainer, result | {"metrics": {key: value for key, value in metrics.items() if "cgao/" in key}}
+
+
+if __name__ == "__main__":
+    # An odd batch, so that a group of replies straddles the processes.
+    online = sys.argv[1] in ("GRPO", "PPO")
+    trainer, result = run(*sys.argv[1:], per_device_train_batch_size=3 if online else 2, gradient_accumulation_steps=2)
+    assert trainer.accelerator.num_processes == 2
+    Path(sys.argv[3], f"rank{trainer.accelerator.process_index}.json").write_text(json.dumps(result))
+    trainer.end()

@@ -8,6 +8,9 @@ COMMANDS = {
     "demo": "Train a small model on synthetic data, with negotiated and with uniform weights.",
     "sft": "Fine-tune on the preferred replies with TRL's own trainer, as the step before the others.",
     "dpo": "Train for several stakeholders on preference pairs.",
+    "reward": "Train a reward model with one head for each stakeholder.",
+    "ppo": "Train for several stakeholders' rewards with PPO.",
+    "grpo": "Train for several stakeholders' rewards with GRPO.",
 }
 
 

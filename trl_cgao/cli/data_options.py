@@ -1,18 +1,23 @@
 """The part of a recipe that says what to train on, and for whom."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
-from datasets import DatasetDict
+from datasets import Dataset
 
-from ..data.load import as_dataset, check_keys, read_preferences
+from ..data.load import as_dataset, as_table, check_keys, read_preferences
+from ..data.prompts import read_prompts
 from ..data.rows import DEFAULT_STAKEHOLDER, Row
 from ..data.splits import prompt_lot, split_by_prompt
 from ..stakeholder import Stakeholder, as_stakeholders
 
-_SOURCE_KEYS = [*inspect.signature(read_preferences).parameters, "max_rows"]
+# `train`, and those of `validation` and `test` that have rows.
+Splits = dict[str, Dataset]
+# For each source, its dropped rows by reason.
+Dropped = dict[str, dict[str, int]]
 
 
 @dataclass
@@ -40,32 +45,48 @@ class DataOptions:
 
     def listed_stakeholders(self) -> list[Stakeholder] | None:
         given = _structured("stakeholders", self.stakeholders)
-        if given is None:
-            return None
-        if not isinstance(given, dict | list):
+        if isinstance(given, dict):
+            return as_stakeholders([self.stakeholder(str(name), settings) for name, settings in given.items()])
+        if given is not None and not isinstance(given, list):
             raise ValueError(f"`stakeholders` must map names to entitlements, as in '{{a: 2, b: 1}}', got {given!r}.")
-        return as_stakeholders(given)
+        return None if given is None else as_stakeholders(given)
 
-    def load(self) -> tuple[DatasetDict, dict[str, dict[str, int]]]:
-        """The splits of all sources together, and each source's dropped rows by reason."""
+    def stakeholder(self, name: str, settings: Any) -> Stakeholder:
+        return Stakeholder(name, settings)
+
+    def load_pairs(self) -> tuple[Splits, Dropped]:
+        rows, dropped = self._read(read_preferences)
+        if 0 < sum(DEFAULT_STAKEHOLDER in row["preferences"] for row in rows) < len(rows):
+            raise ValueError("One source in `data` names no stakeholder. Give it `stakeholder: NAME`.")
+        return self._split(as_dataset(rows)), dropped
+
+    def load_prompts(self) -> tuple[Splits, Dropped]:
+        rows, dropped = self._read(read_prompts)
+        return self._split(as_table(rows)), dropped
+
+    def _read(self, reader: Callable) -> tuple[list[Row], Dropped]:
         if not (sources := _structured("data", self.data)):
             raise ValueError("`data` is required: a file, a folder, a data set's name, or a list of those.")
         rows: list[Row] = []
         dropped = {}
         for source in sources if isinstance(sources, list) else [sources]:
             options = dict(source) if isinstance(source, dict) else {"source": str(source)}
-            check_keys("data", options, _SOURCE_KEYS)
+            check_keys("data", options, [*inspect.signature(reader).parameters, "max_rows"])
             if "source" not in options:
                 raise ValueError(f"Each entry of `data` needs a `source`, got {source}.")
             max_rows = options.pop("max_rows", None)
             if max_rows is not None and not (isinstance(max_rows, int) and max_rows > 0):
                 raise ValueError(f"`max_rows` must be a whole number above 0, got {max_rows!r}.")
-            kept, reasons = read_preferences(**{"data_root": self.data_root} | options)
+            kept, reasons = reader(**{"data_root": self.data_root} | options)
             rows += kept if max_rows is None else sorted(kept, key=lambda row: prompt_lot(row, "sample"))[:max_rows]
             dropped[options["source"]] = dict(reasons)
-        if 0 < sum(DEFAULT_STAKEHOLDER in row["preferences"] for row in rows) < len(rows):
-            raise ValueError("One source in `data` names no stakeholder. Give it `stakeholder: NAME`.")
-        return split_by_prompt(as_dataset(rows), self.validation_fraction, self.test_fraction, self.split_seed), dropped
+        return rows, dropped
+
+    def _split(self, dataset: Dataset) -> Splits:
+        splits = split_by_prompt(dataset, self.validation_fraction, self.test_fraction, self.split_seed)
+        if not len(splits["train"]):
+            raise ValueError("Every prompt was held out. Lower `validation_fraction` and `test_fraction`.")
+        return {name: split for name, split in splits.items() if len(split)}
 
 
 def _structured(name: str, value: Any) -> Any:

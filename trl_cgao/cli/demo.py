@@ -1,7 +1,6 @@
 """`trl-cgao demo`"""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,8 +13,8 @@ from ..data.splits import split_by_prompt
 from ..data.synthetic import TASTES, synthetic_preferences
 from ..trainers import CGAODPOConfig, CGAODPOTrainer
 from .display import gain_text, hide_set_up_bars, print_table
-from .dpo import train_and_test
 from .options import parse_options, protect_earlier_run
+from .training import Job, train_and_test
 
 _RESULTS_FILE = "demo.json"
 _WEIGHTINGS = {"uniform": "fixed", "CGAO": "cgao"}
@@ -29,7 +28,7 @@ class DemoOptions:
     seed: int = field(default=0, metadata={"help": "Seeds the data and the training."})
 
 
-def prepare(argv: list[str]) -> Callable[[], None]:
+def prepare(argv: list[str]) -> Job:
     (options,) = parse_options("demo", argv, DemoOptions)
     if not Path(options.output_dir, _RESULTS_FILE).exists():
         protect_earlier_run(options.output_dir)

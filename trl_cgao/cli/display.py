@@ -42,9 +42,31 @@ def hide_set_up_bars() -> None:
 
 def gain_text(metrics: Mapping[str, float], name: str) -> str:
     if (gain := metrics.get(f"test_cgao/gain/{name}")) is None:
-        return "no test pairs"
+        return ""
     error = metrics.get(f"test_cgao/gain_error/{name}")
     return f"{gain:+.3f}" + ("" if error is None else f" ± {error:.3f}")
+
+
+def print_results(record: Mapping[str, Any], metrics: Mapping[str, float], output_dir: str) -> None:
+    """One row for each stakeholder, with the columns that this kind of run has."""
+    names = list(record["entitlements"])
+
+    def column(values: Mapping[str, float], prefix: str, style: str) -> list[str]:
+        return [format(values[prefix + name], style) if prefix + name in values else "" for name in names]
+
+    columns = {
+        "stakeholder": names,
+        "entitlement": column(record["entitlements"], "", "g"),
+        "mean weight": column(record.get("mean_weights", {}), "", ".2f"),
+        "held-out gain": [gain_text(metrics, name) for name in names],
+        "accuracy": column(metrics, "test_cgao/accuracy/", ".1%"),
+        "calibration error": column(metrics, "test_cgao/calibration_error/", ".3f"),
+        "pairs": column(metrics, "test_cgao/pairs/", "d"),
+        "prompts": column(metrics, "test_cgao/prompts/", "d"),
+    }
+    shown = {title: cells for title, cells in columns.items() if any(cells)}
+    note = "Figures are on the test split; ± is one standard error." if metrics else "No prompt fell in the test split."
+    print_table(list(shown), map(list, zip(*shown.values(), strict=True)), f"{note} The model is in {output_dir}.")
 
 
 def print_table(header: list[str], rows: Iterable[list[str]], caption: str) -> None:

@@ -1,14 +1,14 @@
 """The part of a recipe that says which model to train."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
 from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
+
+from ..rewards.loading import load_tokenizer
 
 
 @dataclass
@@ -42,6 +42,9 @@ class ModelOptions(ModelConfig):
             return {"model": name, "peft_config": get_peft_config(self), "quantization_config": quantization}
         if quantization is not None:
             loading |= {"quantization_config": quantization, "device_map": {"": PartialState().device}}
-        model = AutoPeftModelForCausalLM.from_pretrained(name, is_trainable=True, **loading)
-        has_tokenizer = Path(name, "tokenizer_config.json").exists()
-        return {"model": model, "processing_class": AutoTokenizer.from_pretrained(name) if has_tokenizer else None}
+        model = self.load_adapter(name, **loading)
+        tokenizer = load_tokenizer(name, model, trust_remote_code=args.trust_remote_code)
+        return {"model": model, "processing_class": tokenizer}
+
+    def load_adapter(self, name: str, **loading: Any) -> Any:
+        return AutoPeftModelForCausalLM.from_pretrained(name, is_trainable=True, **loading)

@@ -1,18 +1,18 @@
 """`trl-cgao sft`"""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
+from datasets import DatasetDict
 from trl import SFTConfig, SFTTrainer
 
 from ..data.rows import Row, labels_of
 from ..trainers.config import pick_hardware
 from .data_options import DataOptions
-from .display import hide_set_up_bars, show_compact_progress
+from .display import show_compact_progress
 from .model_options import ModelOptions
-from .options import parse_options, protect_earlier_run
+from .training import Job, start
 
 
 @dataclass
@@ -22,16 +22,13 @@ class _Config(SFTConfig):
         super().__post_init__()
 
 
-def prepare(argv: list[str]) -> Callable[[], None]:
-    data, model, args = parse_options("sft", argv, DataOptions, ModelOptions, _Config)
+def prepare(argv: list[str]) -> Job:
+    data, model, args = start("sft", argv, DataOptions, ModelOptions, _Config)
     if data.stakeholders is not None:
         raise ValueError("`stakeholders` has no effect on SFT, which counts every row alike.")
-    protect_earlier_run(args.output_dir, args.resume_from_checkpoint)
-    hide_set_up_bars()
-    splits = data.load()[0].map(_preferred_reply, remove_columns=["chosen", "rejected"])
-    validation = splits["validation"] if len(splits["validation"]) else None
+    splits = DatasetDict(data.load_pairs()[0]).map(_preferred_reply, remove_columns=["chosen", "rejected"])
     trainer = SFTTrainer(
-        args=args, train_dataset=splits["train"], eval_dataset=validation, **model.trainer_arguments(args)
+        args=args, train_dataset=splits["train"], eval_dataset=splits.get("validation"), **model.trainer_arguments(args)
     )
     return partial(_run, trainer)
 

@@ -73,6 +73,13 @@ class Columns:
         ratings = {name: cells.score(column) for name, column in self.ratings.items()}
         return cells.text(self.prompt), cells.text(self.reply), ratings
 
+    def prompt_row(self, record: Mapping[str, Any]) -> Row:
+        """A record's prompt, beside its other columns if it has no replies."""
+        cells = _Cells(record)
+        if self.chosen in cells and self.rejected in cells:
+            return {"prompt": self.pair(record)["prompt"]}
+        return ({} if self.ratings else dict(record)) | {"prompt": cells.text(self.prompt)}
+
     def _labels(self, cells: "_Cells") -> dict[str, float]:
         labels = {name: probability(cells[column], f"`{column}`") for name, column in self.probabilities.items()}
         for name, column in self.winners.items():

@@ -3,20 +3,19 @@
 import json
 import logging
 import os
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from itertools import chain, combinations
-from pathlib import Path
 from typing import Any
 
 import datasets
 
 from .columns import Columns, compare
-from .files import Records, data_files, is_data_file, read_records
-from .published import HUB_SOURCES, flatten_webgpt, hh_stakeholder, known_parts, published_columns
+from .files import Records
+from .published import hh_stakeholder, published_columns
 from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank
+from .sources import at_each, tables
 from .styles import STYLES, restyle
 
 logger = logging.getLogger(__name__)
@@ -51,13 +50,9 @@ def read_preferences(
         split: The part of a folder or hub data set to read, or `all`.
         data_root: A folder in which `source` is looked up instead, known names included.
     """
-    if style is not None and style not in STYLES:
-        raise ValueError(f"`style` must be one of {list(STYLES)}, got {style!r}.")
-    if isinstance(columns, Mapping):
-        check_keys("columns", columns, [option.name for option in fields(Columns)])
-        columns = Columns(**columns)
+    columns = checked_options(columns, style)
     rows, dropped = [], Counter[str]()
-    for folder, records in _tables(os.fspath(source), split, data_root):
+    for folder, records in tables(source, split, data_root):
         for row in _pairs(records, columns, style, dropped):
             if (owner := hh_stakeholder(folder)) and DEFAULT_STAKEHOLDER in row["preferences"]:
                 row["preferences"] = {owner: 1.0}
@@ -86,15 +81,29 @@ def read_preferences(
 
 def as_dataset(rows: list[Row]) -> datasets.Dataset:
     """Rows as a data set in the simplest shape that holds their labels: none, `stakeholder`, or `preferences`."""
-    if len({type(row[column]) for row in rows for column in ("prompt", "chosen", "rejected")}) > 1:
-        raise ValueError("The data mixes plain text and lists of messages. Set `style` to `chat` or `dialogue`.")
-    table = {column: [row.get(column) for row in rows] for column in dict.fromkeys(chain.from_iterable(rows))}
-    names, labels = _names(rows), table.pop("preferences")
+    names, labels = _names(rows), [row["preferences"] for row in rows]
+    table: dict[str, list] = {}
     if any(list(label.values()) != [1.0] for label in labels):
         table["preferences"] = [{name: label.get(name) for name in names} for label in labels]
     elif names != [DEFAULT_STAKEHOLDER]:
         table["stakeholder"] = [name for label in labels for name in label]
-    return datasets.Dataset.from_dict(table)
+    return as_table([{key: value for key, value in row.items() if key != "preferences"} for row in rows], **table)
+
+
+def as_table(rows: list[Row], **more_columns: list) -> datasets.Dataset:
+    if len({type(row[column]) for row in rows for column in ("prompt", "chosen", "rejected") if column in row}) > 1:
+        raise ValueError("The data mixes plain text and lists of messages. Set `style` to `chat` or `dialogue`.")
+    columns = {column: [row.get(column) for row in rows] for column in dict.fromkeys(chain.from_iterable(rows))}
+    return datasets.Dataset.from_dict(columns | more_columns)
+
+
+def checked_options(columns: Columns | Mapping[str, Any] | None, style: str | None) -> Columns | None:
+    if style is not None and style not in STYLES:
+        raise ValueError(f"`style` must be one of {list(STYLES)}, got {style!r}.")
+    if columns is None or isinstance(columns, Columns):
+        return columns
+    check_keys("columns", columns, [option.name for option in fields(Columns)])
+    return Columns(**columns)
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:
@@ -110,39 +119,14 @@ def _names(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row["preferences"]))
 
 
-def _tables(source: str, split: str, data_root: str | os.PathLike | None) -> Iterator[tuple[str, Records]]:
-    """Each table of `source`, with the name of its folder."""
-    root, parts = Path(data_root or "").expanduser(), known_parts(source)
-    path = root / Path(source).expanduser()
-    if parts and data_root is not None:
-        paths = [root / part for part in parts]
-    elif path.exists():
-        paths = sorted(part for part in path.glob("*") if hh_stakeholder(part.name)) or [path]
-    else:
-        on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not (
-            data_root or path.parent.exists() or is_data_file(path)
-        )
-        if not (parts or on_hub):
-            raise FileNotFoundError(f"{path} is no file or folder, and not one of the known names {list(HUB_SOURCES)}.")
-        for arguments in [HUB_SOURCES[part] for part in parts] or [{"path": source}]:
-            table = datasets.load_dataset(**arguments, split=split)
-            yield arguments.get("data_dir", ""), ((f"{source}, row {n}", row) for n, row in enumerate(table, start=1))
-        return
-    for file in (file for path in paths for file in data_files(path, split)):
-        if not file.exists():
-            raise FileNotFoundError(f"{file} is no file or folder.")
-        yield file.absolute().parent.name, read_records(file)
-
-
 def _pairs(records: Records, columns: Columns | None, style: str | None, dropped: Counter[str]) -> Iterator[Row]:
-    records = ((place, flatten_webgpt(record)) for place, record in records)
     if (first := next(records, None)) is None:
         return
     published = published_columns(first[1])
     columns = columns or published or Columns()
     style = style or ("dialogue" if published else "plain")
     records = chain([first], records)
-    pairs = _rated_pairs(records, columns, dropped) if columns.ratings else _at_each(records, columns.pair)
+    pairs = _rated_pairs(records, columns, dropped) if columns.ratings else at_each(records, columns.pair)
     for row in pairs:
         if reason := _flaw(row):
             dropped[reason] += 1
@@ -152,7 +136,7 @@ def _pairs(records: Records, columns: Columns | None, style: str | None, dropped
 
 def _rated_pairs(records: Records, columns: Columns, dropped: Counter[str]) -> Iterator[Row]:
     by_prompt = defaultdict(list)
-    for rated in _at_each(records, columns.rated_reply):
+    for rated in at_each(records, columns.rated_reply):
         by_prompt[json.dumps(rated[0])].append(rated)
     for replies in by_prompt.values():
         if len(replies) == 1:
@@ -160,14 +144,6 @@ def _rated_pairs(records: Records, columns: Columns, dropped: Counter[str]) -> I
         for (prompt, chosen, first), (_, rejected, second) in combinations(replies, 2):
             labels = {name: label for name in first if (label := compare(first[name], second[name])) is not None}
             yield {"prompt": prompt, "chosen": chosen, "rejected": rejected, "preferences": labels}
-
-
-def _at_each(records: Records, read: Callable[[Any], Any]) -> Iterator[Any]:
-    for place, record in records:
-        try:
-            yield read(record)
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from error
 
 
 def _flaw(row: Row) -> str | None:

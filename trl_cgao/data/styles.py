@@ -14,7 +14,7 @@ def restyle(row: Row, style: str) -> Row:
     if style == "plain" or (style == "dialogue" and _is_transcript(row["prompt"])):
         return row
     prompt = _messages(row["prompt"].removesuffix(ASSISTANT) if _is_transcript(row["prompt"]) else row["prompt"], HUMAN)
-    replies = {side: _messages(row[side], ASSISTANT) for side in ("chosen", "rejected")}
+    replies = {side: _messages(row[side], ASSISTANT) for side in ("chosen", "rejected") if side in row}
     if style == "chat":
         return row | {"prompt": prompt} | replies
     spoken = {side: as_transcript(reply).removeprefix(ASSISTANT) for side, reply in replies.items()}

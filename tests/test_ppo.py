@@ -1,0 +1,117 @@
+import pytest
+import torch
+from tiny import logged, online_trainer, relative_error, share_of, update_of
+
+from trl_cgao import CGAOPPOConfig
+
+lower = share_of("abcdefghijklmnopqrstuvwxyz")
+OPTIONS = {"kl_coef": 0.3, "gamma": 0.9, "lam": 0.8, "cliprange": 0.05, "cliprange_value": 0.1, "vf_coef": 0.4}
+PROMPTS, REPLIES = ["ab", "cdefg", "h", "ijk"], [[70, 71, 0], [72, 5, 73, 74, 75], [0], [76, 6, 7, 77, 0]]
+
+
+def fixed_replies(replies):
+    def rollout(prompts, trainer):
+        return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": replies, "logprobs": None}
+
+    return rollout
+
+
+def nudge(trainer, seed):
+    """Moves the adapter and the critic."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in trainer.model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.03 * torch.randn(parameter.shape, generator=generator)
+
+
+@torch.no_grad()
+def log_probs_and_values(trainer, prompt, reply):
+    ids = torch.tensor([trainer.processing_class.encode(prompt) + reply])
+    output = trainer.model(ids, output_hidden_states=True)
+    log_probs = (output.logits[0, :-1] / 0.7).log_softmax(1).gather(1, ids[0, 1:, None])[-len(reply) :, 0]
+    return log_probs, trainer.critic(output.hidden_states[-1][0, -len(reply) - 1 : -1])[:, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*rollout_func")
+@pytest.mark.parametrize("fast_forward", [True, False])
+def test_advantages_and_losses_equal_a_textbook_computation(tiny_neo, tmp_path, fast_forward):
+    settings = OPTIONS | {"num_generations": 1, "per_device_train_batch_size": 4, "missing_eos_penalty": 0.7}
+    given = {"rollout_func": fixed_replies(REPLIES)}
+    trainer = online_trainer("PPO", tiny_neo, tmp_path, lower, PROMPTS, given, fast_forward=fast_forward, **settings)
+    reference = [log_probs_and_values(trainer, *pair)[0] for pair in zip(PROMPTS, REPLIES, strict=True)]
+    nudge(trainer, 0)
+    trainer.model.train()
+    rollout = trainer._generate_and_score_completions([{"prompt": prompt} for prompt in PROMPTS])
+    old = [log_probs_and_values(trainer, *pair) for pair in zip(PROMPTS, REPLIES, strict=True)]
+
+    units, advantages = trainer._references["train"], []
+    for (log_probs, values), start, reply, score in zip(old, reference, REPLIES, lower(REPLIES), strict=True):
+        rewards = -0.3 * (log_probs - start)
+        rewards[-1] += (score - units.centres[0]) / units.scales[0] - (0 if reply[-1] == 0 else 0.7)
+        advantage, next_value, backwards = 0, 0, []
+        for t in reversed(range(len(reply))):
+            advantage = rewards[t] + 0.9 * next_value - values[t] + 0.9 * 0.8 * advantage
+            next_value = values[t]
+            backwards.append(advantage)
+        advantages += reversed(backwards)
+    advantages, (old_log_probs, old_values) = torch.stack(advantages), map(torch.cat, zip(*old, strict=True))
+    returns, whitened = advantages + old_values, (advantages - advantages.mean()) / advantages.std()
+    torch.testing.assert_close(rollout["advantages"][rollout["completion_mask"] > 0], whitened, atol=1e-4, rtol=1e-4)
+
+    nudge(trainer, 1)
+    new = [log_probs_and_values(trainer, *pair) for pair in zip(PROMPTS, REPLIES, strict=True)]
+    log_probs, values = map(torch.cat, zip(*new, strict=True))
+    ratio, clipped = (log_probs - old_log_probs).exp(), old_values + (values - old_values).clamp(-0.1, 0.1)
+    assert (ratio - 1).abs().max() > 0.05
+    assert (values - old_values).abs().max() > 0.1
+    policy_loss = -torch.minimum(ratio * whitened, ratio.clamp(0.95, 1.05) * whitened).mean()
+    value_loss = torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).mean() / 2
+    trainer.current_gradient_accumulation_steps = 1
+    assert trainer.compute_loss(trainer.model, rollout).item() == pytest.approx(
+        policy_loss + 0.4 * value_loss, rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("fast_forward", [True, False])
+def test_the_first_ratio_is_1_and_the_first_kl_0(tiny_neo, tmp_path, fast_forward):
+    trainer = online_trainer("PPO", tiny_neo, tmp_path, lower, cliprange=1e-4, max_steps=5, fast_forward=fast_forward)
+    trainer.train()
+    clipped, kl = logged(trainer, "clip_ratio/region_mean"), logged(trainer, "objective/kl")
+    assert clipped[0] == clipped[4] == kl[0] == 0
+    assert clipped[1] > 0
+    assert kl[1] != 0
+
+
+def test_micro_batches_of_unequal_lengths_give_the_whole_batchs_update(tiny_neo, tmp_path):
+    """Without packing, TRL trims each micro-batch's padding, but not that of our tensors."""
+    options = {"length": 150, "max_steps": 2, "fast_forward": False, "whiten_rewards": True}
+    expected = update_of(online_trainer("PPO", tiny_neo, tmp_path, lower, **options))
+    split = online_trainer(
+        "PPO", tiny_neo, tmp_path, lower, per_device_train_batch_size=2, gradient_accumulation_steps=4, **options
+    )
+    assert relative_error(update_of(split), expected) < 1e-4
+    assert len({batch["completion_ids"].size(1) for batch in split._buffered_inputs}) > 1
+
+
+def test_total_episodes_sets_the_number_of_steps(tmp_path):
+    config = CGAOPPOConfig(tmp_path, total_episodes=100, per_device_train_batch_size=5, steps_per_generation=3)
+    assert (config.generation_batch_size, config.num_generations, config.max_steps) == (15, 1, 7 * 3 * 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"beta": 0.1}, "`kl_coef`"),
+        ({"epsilon": 0.3}, "`cliprange`"),
+        ({"num_iterations": 2}, "`num_ppo_epochs`"),
+        ({"max_completion_length": 64}, "`response_length`"),
+        ({"loss_type": "grpo"}, "cannot honour `loss_type"),
+        ({"scale_rewards": "batch"}, "cannot honour `scale_rewards"),
+        ({"mask_truncated_completions": True}, "`missing_eos_penalty`"),
+        ({"sync_ref_model": True}, "fixed reference"),
+        ({"lam": 1.5}, "`lam` must be between 0 and 1"),
+    ],
+)
+def test_options_that_ppo_cannot_honour_are_refused(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        CGAOPPOConfig(tmp_path, **options)

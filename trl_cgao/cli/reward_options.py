@@ -1,0 +1,55 @@
+"""The part of a recipe that says how each stakeholder scores replies."""
+
+import pkgutil
+import runpy
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..data.load import check_keys
+from ..rewards import Classifier, Principle
+from ..rewards.sources import stakeholders_with_rewards
+from ..stakeholder import Stakeholder
+from .data_options import DataOptions
+
+_KINDS = {"reward": ["label"], "principle": ["judge"], "function": []}
+
+
+@dataclass
+class RewardOptions(DataOptions):
+    reward_model: str | None = field(
+        default=None,
+        metadata={
+            "help": "A reward model's folder or hub name. Each head of one from `trl-cgao reward` is a stakeholder.",
+            "aliases": ["--reward_model_name_or_path", "--reward_model_path"],
+        },
+    )
+
+    def rewarded_stakeholders(self, reward_weights: list[float] | None) -> list[Stakeholder]:
+        return stakeholders_with_rewards(self.listed_stakeholders(), self.reward_model, reward_weights, None)
+
+    def stakeholder(self, name: str, settings: Any) -> Stakeholder:
+        """`settings` is an entitlement, or a mapping that also names the reward."""
+        if not isinstance(settings, dict):
+            return super().stakeholder(name, settings)
+        kind = next((kind for kind in _KINDS if kind in settings), None)
+        check_keys(
+            f"stakeholders.{name}", settings, ["entitlement", "cost", *([kind, *_KINDS[kind]] if kind else _KINDS)]
+        )
+        reward: Any = None
+        if kind == "reward":
+            reward = Classifier(settings["reward"], settings.get("label"))
+        elif kind == "principle":
+            if "judge" not in settings:
+                raise ValueError(f"The `principle` of {name!r} needs a `judge`: an instruction-tuned model.")
+            reward = Principle(settings["principle"], settings["judge"])
+        elif kind == "function":
+            reward = _find_function(settings["function"])
+        return Stakeholder(name, settings.get("entitlement", 1.0), reward, settings.get("cost", False))
+
+
+def _find_function(address: str) -> Any:
+    file, _, name = address.rpartition(":")
+    try:
+        return runpy.run_path(file)[name] if file.endswith(".py") else pkgutil.resolve_name(address)
+    except (ImportError, AttributeError, KeyError) as error:
+        raise ValueError(f"`function` must be `file.py:name` or `module:name`, got {address!r}: {error!r}.") from error
