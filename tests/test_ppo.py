@@ -1,8 +1,13 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from tiny import logged, online_trainer, relative_error, share_of, update_of
+from trl import GRPOTrainer
 
 from trl_cgao import CGAOPPOConfig
+from trl_cgao.trainers.ppo import losses
 
 lower = share_of("abcdefghijklmnopqrstuvwxyz")
 OPTIONS = {"kl_coef": 0.3, "gamma": 0.9, "lam": 0.8, "cliprange": 0.05, "cliprange_value": 0.1, "vf_coef": 0.4}
@@ -47,7 +52,7 @@ def test_advantages_and_losses_equal_a_textbook_computation(tiny_neo, tmp_path, 
     units, advantages = trainer._references["train"], []
     for (log_probs, values), start, reply, score in zip(old, reference, REPLIES, lower(REPLIES), strict=True):
         rewards = -0.3 * (log_probs - start)
-        rewards[-1] += (score - units.centres[0]) / units.scales[0] - (0 if reply[-1] == 0 else 0.7)
+        rewards[-1] += float(score - units.centres[0]) / float(units.scales[0]) - (0 if reply[-1] == 0 else 0.7)
         advantage, next_value, backwards = 0, 0, []
         for t in reversed(range(len(reply))):
             advantage = rewards[t] + 0.9 * next_value - values[t] + 0.9 * 0.8 * advantage
@@ -68,8 +73,38 @@ def test_advantages_and_losses_equal_a_textbook_computation(tiny_neo, tmp_path, 
     value_loss = torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).mean() / 2
     trainer.current_gradient_accumulation_steps = 1
     assert trainer.compute_loss(trainer.model, rollout).item() == pytest.approx(
-        policy_loss + 0.4 * value_loss, rel=1e-4
+        float(policy_loss + 0.4 * value_loss), rel=1e-4
     )
+
+
+def test_advantages_and_losses_agree_with_trl_1_12_given_its_extra_slot(tiny_neo, tmp_path):
+    """TRL 1.12 puts a short reply's reward one slot after its last token, so its mask for rewards is used here."""
+    recorded = json.loads((Path(__file__).parent / "recorded" / "trl_1_12_ppo.json").read_text())
+    options, trl = recorded.pop("options"), {name: torch.tensor(value) for name, value in recorded.items()}
+    mask, late_mask, values = ~trl["padding_mask"], ~trl["padding_mask_p1"], trl["values"][..., None]
+    assert mask.all(dim=1).any()
+    assert not torch.equal(mask, late_mask)
+
+    kl = losses.kl_penalties(trl["logprobs"], trl["ref_logprobs"], "k1")
+    rewards = losses.token_rewards(trl["scores"][:, None], options["kl_coef"] * kl, late_mask)
+    rewards = losses.whiten(rewards, late_mask[..., None], torch.clone, shift_mean=False)
+    advantages = losses.generalized_advantages(rewards, values, late_mask, options["gamma"], options["lam"])
+    torch.testing.assert_close((advantages + values)[..., 0], trl["returns"])
+    torch.testing.assert_close(losses.whiten(advantages[..., 0], mask, torch.clone), trl["advantages"])
+
+    rows = trl["micro_batch_inds"]
+    value_losses = losses.clipped_value_losses(
+        trl["vpred"], trl["values"][rows], trl["returns"][rows], options["cliprange_value"]
+    )
+    torch.testing.assert_close(value_losses[late_mask[rows]].mean(), trl["vf_loss"])
+    trainer = online_trainer("PPO", tiny_neo, tmp_path, lower, **options)
+    trainer._get_per_token_logps_and_entropies = lambda *_, **__: (trl["new_logprobs"], trl["new_logprobs"], None)
+    trainer.model.eval()
+    inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask[rows].long())
+    inputs |= {"advantages": trl["advantages"][rows], "old_per_token_logps": trl["logprobs"][rows]}
+    policy_loss = GRPOTrainer._compute_loss(trainer, None, inputs | {"num_items_in_batch": mask.sum()})
+    torch.testing.assert_close(policy_loss, trl["pg_loss"])
+    assert trainer._metrics["eval"]["clip_ratio/region_mean"][0] > 0
 
 
 @pytest.mark.parametrize("fast_forward", [True, False])

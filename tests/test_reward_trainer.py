@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,8 +88,7 @@ def test_scores_are_the_same_reloaded_batched_or_alone(trained):
 def test_plain_peft_gives_the_same_scores_with_the_saved_scales(trained):
     folder = trained.args.output_dir
     model = AutoPeftModelForSequenceClassification.from_pretrained(folder, num_labels=3)
-    with open(f"{folder}/cgao_reward.json") as file:
-        heads = json.load(file)
+    heads = json.loads(Path(folder, "cgao_reward.json").read_text())
     logits = model(**tiny_tokenizer()("abcdx<eos>", return_tensors="pt")).logits[0].detach().numpy()
     expected = (logits - heads["means"]) / heads["scales"]
     np.testing.assert_allclose(RewardModel(folder).score(["abc"], ["dx"])[0], expected, atol=1e-4)

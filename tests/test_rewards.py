@@ -67,7 +67,7 @@ def test_each_head_is_a_stakeholder_and_one_pass_scores_them_all(tiny_neo, tmp_p
     trainer.train()
     reference, policy = passes
     assert logged(trainer, "cgao/weight/c") == [0.5]
-    assert logged(trainer, "rewards/c/mean") == pytest.approx([policy[:, 2].mean()])
+    assert logged(trainer, "rewards/c/mean") == pytest.approx([policy[:, 2].mean().item()])
 
 
 def test_all_kinds_together_on_conversations(tiny_neo, bert, tmp_path):

@@ -42,6 +42,8 @@ def tiny_model(model_type, **overrides):
     settings = sizes | heads | rest | _SPECIAL.get(model_type, {}) | overrides
     if model_type == "gpt_neo":
         settings["num_layers"] = settings.pop("num_hidden_layers")
+    if model_type in ("gpt2", "gpt_neo", "gpt_neox", "opt"):
+        del settings["num_key_value_heads"], settings["head_dim"]
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
 

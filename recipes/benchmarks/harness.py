@@ -1,50 +1,96 @@
 """What the speed benchmarks share: each side runs in a fresh process, so that its peak memory is its own."""
 
 import argparse
+import contextlib
 import multiprocessing
 import os
+import random
 import resource
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain, islice
 from typing import Any
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1")
 
+HH = ["hh-rlhf/helpful-base", "hh-rlhf/harmless-base"]
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    options.add_argument("--model", default="EleutherAI/gpt-neo-125m")
-    options.add_argument("--data_root", help="a folder with hh-rlhf/ in it, to read instead of the hub")
+    options.add_argument("--model", default="EleutherAI/gpt-neo-125m", help="a hub name or an absolute path")
+    options.add_argument(
+        "--data_root", type=os.path.abspath, help="a folder with hh-rlhf/ and webgpt/ in it, to read instead of the hub"
+    )
     options.add_argument("--seed", type=int, default=0, help="picks the rows")
     options.add_argument("--repeats", type=int, default=1, help="the sides take turns, and medians are reported")
     return options
 
 
-def hh_pairs(options: argparse.Namespace, count: int, min_length: int, max_length: int) -> list[dict[str, str]]:
-    """Random HH-RLHF test pairs that need no truncation, so that both sides train on the same tokens."""
+def real_rows(
+    options: argparse.Namespace, sources: list[str], count: int, fits: Callable[[int, int], bool]
+) -> list[dict]:
+    """Random pairs from each source in turn, for which `fits(prompt tokens, most tokens with a reply)` holds.
+
+    Rows that would be truncated are left out, so that both sides work on the same tokens.
+    """
     from transformers import AutoTokenizer
 
-    from trl_cgao import load_preferences
+    from trl_cgao.data import read_preferences
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    pairs = []
-    for row in load_preferences("hh-rlhf", split="test", data_root=options.data_root).shuffle(seed=options.seed):
-        length = 1 + max(len(tokenizer.encode(row["prompt"] + row[side])) for side in ("chosen", "rejected"))
-        if min_length <= length <= max_length:
-            pairs.append(row)
-        if len(pairs) == count:
-            return pairs
-    raise ValueError(f"Only {len(pairs)} pairs have {min_length} to {max_length} tokens.")
+
+    def usable(source: str) -> Iterator[dict]:
+        rows, _ = read_preferences(source, split="train" if source == "webgpt" else "test", data_root=options.data_root)
+        for row in random.Random(options.seed).sample(rows, len(rows)):
+            longest = 1 + max(len(tokenizer.encode(row["prompt"] + row[side])) for side in ("chosen", "rejected"))
+            if fits(len(tokenizer.encode(row["prompt"])), longest):
+                yield row
+
+    rows = list(islice(chain.from_iterable(zip(*map(usable, sources), strict=False)), count))
+    if len(rows) < count:
+        raise ValueError(f"Only {len(rows)} rows have such lengths.")
+    return rows
 
 
-def quiet_settings(output_dir: str) -> dict[str, Any]:
+def load(options: argparse.Namespace, num_labels: int | None = None) -> Any:
+    """The model in bfloat16: a language model, or a classifier with an untrained head, which costs the same."""
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    if num_labels is None:
+        return AutoModelForCausalLM.from_pretrained(options.model, dtype="bfloat16")
+    return AutoModelForSequenceClassification.from_pretrained(options.model, dtype="bfloat16", num_labels=num_labels)
+
+
+def lora(task_type: str = "CAUSAL_LM") -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(r=16, lora_alpha=32, task_type=task_type)
+
+
+def three_headed_stakeholders(options: argparse.Namespace) -> list:
+    """Three stakeholders on one backbone with LoRA, as `CGAORewardTrainer` leaves them."""
+    from peft import get_peft_model
+
+    from trl_cgao import Classifier, Stakeholder
+
+    model = get_peft_model(load(options, num_labels=3), lora("SEQ_CLS"))
+    return [
+        Stakeholder(name, reward=Classifier(model, label))
+        for label, name in enumerate(["helpful", "harmless", "webgpt"])
+    ]
+
+
+def quiet_settings() -> dict[str, Any]:
     import torch
 
     return {
-        "output_dir": output_dir,
+        "output_dir": "output",
+        "learning_rate": 5e-5,
         "use_cpu": not torch.accelerator.is_available(),
         "activation_checkpointing": False,
         "save_strategy": "no",
@@ -59,7 +105,7 @@ def timed_training(build_trainer: Callable[[], Any]) -> tuple[Any, float]:
 
     start = time.perf_counter()
     trainer = build_trainer()
-    trainer.remove_callback(PrinterCallback)
+    trainer.callback_handler.remove_callback(PrinterCallback)
     trainer.train()
     return trainer, time.perf_counter() - start
 
@@ -85,6 +131,7 @@ def _with_peak_memory(side: Callable[[], dict[str, float]]) -> dict[str, float]:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    figures = side()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        figures = side()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return figures | {"peak GB": (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident) / 1e9}

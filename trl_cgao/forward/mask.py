@@ -39,4 +39,8 @@ class AttentionMask(Tensor):
             return super().__torch_function__(func, types, args, kwargs)
         options = dict(kwargs or {})
         mask = options.pop("attn_mask")
-        return mask.attention(*args, window=mask.window, **options)
+        query, key, value = args
+        if query.size(2) > key.size(2):
+            # For a lone token, transformers passes the query heads that share a key head as if they were tokens.
+            query, options = query.reshape(1, -1, 1, query.size(-1)), options | {"enable_gqa": True}
+        return mask.attention(query, key, value, mask.window, **options)

@@ -23,9 +23,11 @@ class PromptCache:
     Args:
         packing: The prompts, each as a group of its own.
         width: The most replies to one prompt.
+        key_heads: The model's number of key heads, if its query heads share them.
     """
 
-    def __init__(self, packing: Packing, width: int) -> None:
+    def __init__(self, packing: Packing, width: int, key_heads: int | None) -> None:
+        self._key_heads = key_heads
         self._packed, self._sizes, self._width = PackedAttention(packing), packing.group_sizes, width
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._lengths = torch.tensor(self._sizes, device=packing.tokens.device)
@@ -35,7 +37,7 @@ class PromptCache:
 
     def prefill(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
         keys, values = (
-            pad_sequence(list(states[0].to(value).transpose(0, 1).split(self._sizes)), batch_first=True).transpose(1, 2)
+            pad_sequence(list(self._by_token(states).to(value).split(self._sizes)), batch_first=True).transpose(1, 2)
             for states in (key, value)
         )
         self._layers.append((keys, values))
@@ -55,7 +57,7 @@ class PromptCache:
         self._layer += 1
         rows, branches = (index.to(value.device) for index in self._live)
         slots = max(self._sizes) + self._step * self._width + branches
-        keys[rows, :, slots], values[rows, :, slots] = key[0].to(value).transpose(0, 1), value[0].transpose(0, 1)
+        keys[rows, :, slots], values[rows, :, slots] = self._by_token(key).to(value), self._by_token(value)
 
         queries = value.new_zeros(len(keys), query.size(1), self._width, query.size(-1))
         queries[rows, :, branches] = query[0].to(value).transpose(0, 1)
@@ -68,6 +70,10 @@ class PromptCache:
         weights = torch.add(self._biases[window].to(value.device), scores, alpha=scale).softmax(dim=-1).to(value)
         outputs = (weights.view(*stacked, keys.size(2)) @ values).view(*queries.shape[:3], -1)
         return outputs[rows, :, branches].transpose(0, 1)[None]
+
+    def _by_token(self, states: Tensor) -> Tensor:
+        """(tokens, key heads, size), without the copy of each head that transformers makes for each query head."""
+        return states[0, :: states.size(1) // (self._key_heads or states.size(1))].transpose(0, 1)
 
     def _grow(self, prompts: Tensor) -> None:
         rows, room = self._rows[prompts], (0, 0, 0, _STEPS_PER_GROWTH * self._width)

@@ -65,7 +65,7 @@ def _sample(
         device
     )
     packing = Packing.from_padded(ids, ids >= 0, [[number] for number in range(len(groups))])
-    cache = PromptCache(packing, width=max(map(len, groups)))
+    cache = PromptCache(packing, max(map(len, groups)), getattr(model.config, "num_key_value_heads", None))
     hidden = hidden_states(model, packing.tokens, packing.positions, cache.prefill)[packing.last_tokens[prompt_of]]
 
     # For the repetition penalty, padding repeats the prompt's first token.

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model
+from peft import PeftModel
 from torch import Tensor
 from transformers import GenerationConfig, TrainerCallback
 from trl import GRPOTrainer
@@ -30,7 +31,7 @@ class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
                 raise ValueError(f"`{name}` is not supported: the reference policy would have to act in it too.")
         # TRL keeps a frozen copy of a pretrained adapter only if there is a KL term, but gains always need it.
         beta = args.beta
-        if is_peft_model(model) or trl_kwargs.get("peft_config") is not None:
+        if isinstance(model, PeftModel) or trl_kwargs.get("peft_config") is not None:
             args.beta = beta or 1.0
         try:
             super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
