@@ -27,6 +27,18 @@ def tiny_neo(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_t5(tmp_path_factory):
+    from tiny import tiny_tokenizer
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 257, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = T5Config(**sizes, eos_token_id=0, pad_token_id=1, decoder_start_token_id=1)
+    T5ForConditionalGeneration(config).save_pretrained(folder := tmp_path_factory.mktemp("t5"))
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("TRL_CGAO_DATA", Path(__file__).parents[2] / "shared" / "data"))
     if not folder.is_dir():

@@ -19,8 +19,8 @@ def recipe(tiny_neo, tmp_path):
     rows = [row | {"stakeholder": ["[red]a", "b"][i % 2]} for i, row in enumerate(random_pairs(80))]
     Dataset.from_list(rows).to_json(tmp_path / "pairs.jsonl")
     (path := tmp_path / "recipe.yaml").write_text(
-        f"model_name_or_path: {tiny_neo}\noutput_dir: {tmp_path / 'out'}\ndata: {tmp_path / 'pairs.jsonl'}\n"
-        "test_fraction: 0.2\nuse_peft: true\nlearning_rate: 5e-3\nmax_steps: 3\nlogging_steps: 1\n"
+        f"model_name_or_path: {tiny_neo}\noutput_dir: {tmp_path / 'out'}\ndataset_name: {tmp_path / 'pairs.jsonl'}\n"
+        "test_fraction: 0.2\nuse_peft: true\nlearning_rate: 5e-3\nmax_steps: 3\nlogging_steps: 1\neval_strategy: no\n"
     )
     return path
 
@@ -60,9 +60,7 @@ def test_an_earlier_run_is_not_overwritten(recipe, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["dpo", f"--config={recipe}"])
     assert "already holds a trained model" in capsys.readouterr().err
-    main(
-        ["dpo", f"--config={recipe}", "--max_steps=5", f"--resume_from_checkpoint={tmp_path / 'out' / 'checkpoint-3'}"]
-    )
+    main(["dpo", f"--config={recipe}", "--max_steps=5", "--resume_from_checkpoint=true"])
     assert record_in(tmp_path / "out")["step"] == 5
 
 
@@ -77,6 +75,7 @@ def test_an_earlier_run_is_not_overwritten(recipe, tmp_path, capsys):
         ("stakeholders: {b: lots}", [], "`entitlement` of 'b'"),
         ("", ["--data", "[{source: x.csv, stakholder: a}]"], "no option `stakholder`"),
         ("", ["--data", "missing.csv"], "missing.csv is no file"),
+        ("", ["--resume_from_checkpoint", "true"], "no whole checkpoint"),
         ("a: [", [], "not valid YAML"),
     ],
 )

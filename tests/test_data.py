@@ -179,6 +179,14 @@ def test_a_folders_test_file_is_not_training_data(save):
     folder = save("set/latest.jsonl", ROWS[:1]).parent
     assert [len(load_preferences(folder, split=split)) for split in ("train", "test", "all")] == [1, 1, 2]
     assert list(load_preferences("set", data_root=folder.parent)) == ROWS[:1]
+    save("set/dev_team.jsonl", ROWS)
+    with pytest.raises(ValueError, match="dev_team.jsonl leaves open"):
+        load_preferences(folder)
+
+
+def test_flattened_preferences(save):
+    path = save("a.csv", "prompt,chosen,rejected,preferences.a,preferences.b\np,c,r,0,0.5\n")
+    assert load_preferences(path)["preferences"] == [{"a": 0, "b": 0.5}]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +200,11 @@ def test_a_folders_test_file_is_not_training_data(save):
         ("a.jsonl", [ROWS[0], {"prompt": "p", "chosen": "c", "rejected": "r"}], "name no stakeholder"),
         ("a.jsonl", "", "no usable pair"),
         ("a.csv", "prompt,chosen,rejected\np,c,r,more\n", "line 2 has 4 cells"),
-        ("a.csv", "question,chosen,rejected\nq,Yes,No\n", "have no prompt"),
+        ("a.csv", "frage,chosen,rejected\nq,Yes,No\n", "have no prompt"),
+        ("a.csv", "Question,chosen,rejected\nWhy?,It is so,It is not\n", "no column `prompt`.*`Question`"),
+        ("a.csv", table([ROWS[0] | {"chosen": [{"role": "assistant", "content": "Hi"}]}]), "written out as text"),
+        ("a.jsonl", [ROWS[0] | {"stakeholder": ["a", "b"]}], "must be one name"),
+        ("a.jsonl", [ROWS[0] | {"stakeholder": float("nan")}], "`stakeholder` is empty"),
         ("a.csv", "prompt,chosen,rejected\né,c,r\n".encode("cp1252"), "not UTF-8"),
         ("a.xlsx", "", "must end in one of"),
     ],

@@ -144,6 +144,16 @@ def test_evaluation_is_per_stakeholder_and_leaves_the_negotiation_alone(tiny_neo
     assert trainer.record()["gains"] == before
 
 
+def test_a_test_set_is_not_mistaken_for_the_cached_validation_set(tiny_neo, tmp_path):
+    workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    held_out = {"eval_dataset": Dataset.from_list(random_pairs(3))}
+    trainer = dpo_trainer(tiny_neo, random_pairs(8), tmp_path, trainer_options=held_out, **workers)
+    sizes = [
+        trainer.evaluate(rows)["eval_cgao/pairs/default"] for rows in (None, Dataset.from_list(random_pairs(5)), None)
+    ]
+    assert sizes == [3, 5, 3]
+
+
 def test_the_output_is_a_plain_adapter_and_a_record(tiny_neo, tmp_path):
     trainer = dpo_trainer(tiny_neo, labelled_pairs(24), tmp_path)
     trainer.train()
@@ -222,6 +232,7 @@ PAIR = {"prompt": "p", "chosen": "c", "rejected": "r"}
         ([{"prompt": "p", "chosen": "c"}], None, "no column `rejected`"),
         ([PAIR | {"preferences": {"a": 2.0}}], None, "row 0: The preference of 'a' must be between 0 and 1"),
         ([PAIR | {"stakeholder": "a"}, PAIR | {"stakeholder": None}], None, "row 1: `stakeholder` is empty"),
+        ([{"question": "Capital?", "chosen": "Paris", "rejected": "Rome"}], None, "no column `prompt`.*`question`"),
         ([PAIR], {"a": -1}, "`entitlement` of 'a'"),
         ([PAIR], {"a": math.nan}, "`entitlement` of 'a'"),
         ([PAIR], {"a": 0}, "above 0"),

@@ -2,6 +2,7 @@
 
 import json
 import string
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -232,3 +233,43 @@ def test_mixed_precision(tiny_neo, tmp_path, method):
     update = update_of(online_trainer(method, tiny_neo, tmp_path, [lower, upper], **precision))
     assert update.isfinite().all()
     assert update.norm() > 0
+
+
+@both
+def test_the_logged_reward_is_the_sum_by_entitlement(tiny_neo, tmp_path, method):
+    trainer = online_trainer(
+        method, tiny_neo, tmp_path, [lower, mix((1, upper), offset=50)], reward_weights=[2, -1], max_steps=5
+    )
+    trainer.train()
+    first, second = (np.array(logged(trainer, f"rewards/{name}/mean")) for name in trainer.stakeholder_names)
+    assert logged(trainer, "reward") == pytest.approx(2 * first - second)
+
+
+def test_sampling_respects_the_models_own_generation_config(tiny_neo, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_neo)
+    model.generation_config.suppress_tokens = list(range(20, 257))
+    (trainer := online_trainer("GRPO", model, tmp_path, lower)).train()
+    assert trainer._rollout["completion_ids"].max() < 20
+    assert online_trainer("GRPO", tiny_neo, tmp_path, lower)._sampling is not None
+
+
+@both
+def test_vllm_generates_the_policys_replies(tiny_neo, tmp_path, method, monkeypatch):
+    """With a stand-in for vLLM, which needs a GPU."""
+    replies = [[70 + i, 40 + 9 * i, 0] for i in range(8)]
+    engine = Mock(return_sampling_mask=False)
+    engine.generate.return_value = None, replies, [[[-5.5]] * 3] * 8, None, None
+    monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", lambda **_: engine)
+    trainer = online_trainer(
+        method, tiny_neo, tmp_path, [lower, upper], use_vllm=True, vllm_importance_sampling_mode="token_truncate"
+    )
+    assert update_of(trainer).norm() > 0
+    assert trainer._rollout["completion_ids"].tolist() == replies
+    assert engine.sync_weights.called
+    assert logged(trainer, "sampling/importance_sampling_ratio/mean")
+
+
+@both
+def test_an_encoder_decoder_policy_is_refused(tiny_t5, tmp_path, method):
+    with pytest.raises(ValueError, match="decoder-only"):
+        online_trainer(method, tiny_t5, tmp_path, lower, peft=False)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import logged, online_trainer, relative_error, share_of, update_of
+from tiny import logged, online_trainer, relative_error, share_of, tiny_model, update_of
 from trl import GRPOTrainer
 
 from trl_cgao import CGAOPPOConfig
@@ -12,13 +12,6 @@ from trl_cgao.trainers.ppo import losses
 lower = share_of("abcdefghijklmnopqrstuvwxyz")
 OPTIONS = {"kl_coef": 0.3, "gamma": 0.9, "lam": 0.8, "cliprange": 0.05, "cliprange_value": 0.1, "vf_coef": 0.4}
 PROMPTS, REPLIES = ["ab", "cdefg", "h", "ijk"], [[70, 71, 0], [72, 5, 73, 74, 75], [0], [76, 6, 7, 77, 0]]
-
-
-def fixed_replies(replies):
-    def rollout(prompts, trainer):
-        return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": replies, "logprobs": None}
-
-    return rollout
 
 
 def nudge(trainer, seed):
@@ -37,12 +30,11 @@ def log_probs_and_values(trainer, prompt, reply):
     return log_probs, trainer.critic(output.hidden_states[-1][0, -len(reply) - 1 : -1])[:, 0]
 
 
-@pytest.mark.filterwarnings("ignore:.*rollout_func")
 @pytest.mark.parametrize("fast_forward", [True, False])
 def test_advantages_and_losses_equal_a_textbook_computation(tiny_neo, tmp_path, fast_forward):
     settings = OPTIONS | {"num_generations": 1, "per_device_train_batch_size": 4, "missing_eos_penalty": 0.7}
-    given = {"rollout_func": fixed_replies(REPLIES)}
-    trainer = online_trainer("PPO", tiny_neo, tmp_path, lower, PROMPTS, given, fast_forward=fast_forward, **settings)
+    trainer = online_trainer("PPO", tiny_neo, tmp_path, lower, PROMPTS, fast_forward=fast_forward, **settings)
+    trainer._generate_single_turn = lambda *_: (REPLIES, None, None)
     reference = [log_probs_and_values(trainer, *pair)[0] for pair in zip(PROMPTS, REPLIES, strict=True)]
     nudge(trainer, 0)
     trainer.model.train()
@@ -50,9 +42,10 @@ def test_advantages_and_losses_equal_a_textbook_computation(tiny_neo, tmp_path, 
     old = [log_probs_and_values(trainer, *pair) for pair in zip(PROMPTS, REPLIES, strict=True)]
 
     units, advantages = trainer._references["train"], []
-    for (log_probs, values), start, reply, score in zip(old, reference, REPLIES, lower(REPLIES), strict=True):
+    scores = (lower(REPLIES) - units.means(trainer._prompt_keys)[:, 0]) / units.scales[0]
+    for (log_probs, values), start, reply, score in zip(old, reference, REPLIES, scores.tolist(), strict=True):
         rewards = -0.3 * (log_probs - start)
-        rewards[-1] += float(score - units.centres[0]) / float(units.scales[0]) - (0 if reply[-1] == 0 else 0.7)
+        rewards[-1] += score - (0 if reply[-1] == 0 else 0.7)
         advantage, next_value, backwards = 0, 0, []
         for t in reversed(range(len(reply))):
             advantage = rewards[t] + 0.9 * next_value - values[t] + 0.9 * 0.8 * advantage
@@ -128,6 +121,21 @@ def test_micro_batches_of_unequal_lengths_give_the_whole_batchs_update(tiny_neo,
     assert len({batch["completion_ids"].size(1) for batch in split._buffered_inputs}) > 1
 
 
+def test_an_offset_that_depends_on_the_prompt_changes_nothing(tiny_neo, tmp_path):
+    def offset(prompts, **batch):
+        return [score + len(prompt) for prompt, score in zip(prompts, lower(**batch), strict=True)]
+
+    updates = [update_of(online_trainer("PPO", tiny_neo, tmp_path, r, num_generations=1)) for r in (lower, offset)]
+    assert relative_error(*updates) < 1e-3
+
+
+def test_a_merged_model_is_the_policy_alone(tiny_neo, tmp_path):
+    trainer = online_trainer("PPO", tiny_neo, tmp_path, lower, trainer_options={"ref_model": None})
+    assert trainer.model.merge_and_unload().state_dict().keys() == tiny_model("gpt_neo").state_dict().keys()
+    with pytest.raises(ValueError, match="Leave out `value_model`"):
+        online_trainer("PPO", tiny_neo, tmp_path, lower, trainer_options={"value_model": trainer.model})
+
+
 def test_total_episodes_sets_the_number_of_steps(tmp_path):
     config = CGAOPPOConfig(tmp_path, total_episodes=100, per_device_train_batch_size=5, steps_per_generation=3)
     assert (config.generation_batch_size, config.num_generations, config.max_steps) == (15, 1, 7 * 3 * 4)
@@ -138,7 +146,8 @@ def test_total_episodes_sets_the_number_of_steps(tmp_path):
     [
         ({"beta": 0.1}, "`kl_coef`"),
         ({"epsilon": 0.3}, "`cliprange`"),
-        ({"num_iterations": 2}, "`num_ppo_epochs`"),
+        ({"gradient_accumulation_steps": 4, "steps_per_generation": 1}, "whole steps"),
+        ({"num_iterations": 1}, "`num_ppo_epochs`"),
         ({"max_completion_length": 64}, "`response_length`"),
         ({"loss_type": "grpo"}, "cannot honour `loss_type"),
         ({"scale_rewards": "batch"}, "cannot honour `scale_rewards"),

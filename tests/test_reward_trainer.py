@@ -15,6 +15,7 @@ from tiny import (
     lora,
     random_pairs,
     relative_error,
+    save_tiny_model,
     tiny_tokenizer,
     trainable,
     update_of,
@@ -83,6 +84,24 @@ def test_scores_are_the_same_reloaded_batched_or_alone(trained):
     alone = torch.cat([reloaded.score([prompt], [reply]) for prompt, reply in zip(PROMPTS, REPLIES, strict=True)])
     torch.testing.assert_close(reloaded.score(PROMPTS, REPLIES), in_memory, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(alone, in_memory, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["base config pads with EOS", "t5"])
+def test_models_on_the_plain_pass_reload_with_the_same_scores(tiny_t5, tmp_path, kind):
+    model = tiny_t5 if kind == "t5" else save_tiny_model(tmp_path / "base", "phi", pad_token_id=0)
+    (trainer := build("Reward", model, opposed(32), tmp_path, **ADAM)).train()
+    trainer.save_model()
+    ids = tiny_tokenizer()("abcdx<eos>", return_tensors="pt").input_ids
+    # In training mode, so that any dropout left on would show.
+    logits, heads = trainer.model.train()(input_ids=ids).logits.detach(), trainer.model.config.cgao_heads
+    expected = (logits - torch.tensor(heads["means"])) / torch.tensor(heads["scales"])
+    torch.testing.assert_close(RewardModel(tmp_path).score(PROMPTS, REPLIES)[:1], expected, atol=1e-3, rtol=1e-3)
+
+
+def test_training_continues_from_a_saved_model(trained, tmp_path):
+    trainer = build("Reward", trained.args.output_dir, opposed(16, seed=1), tmp_path, peft=False, learning_rate=0.01)
+    assert update_of(trainer).norm() > 0
+    assert logged(trainer, "loss")[0] < 0.5
 
 
 def test_plain_peft_gives_the_same_scores_with_the_saved_scales(trained):

@@ -1,6 +1,7 @@
 """The part of a recipe that says what to train on, and for whom."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from datasets import Dataset
 
 from ..data.load import as_dataset, as_table, check_keys, read_preferences
 from ..data.prompts import read_prompts
-from ..data.rows import DEFAULT_STAKEHOLDER, Row
+from ..data.rows import DEFAULT_STAKEHOLDER, Row, number
 from ..data.splits import prompt_lot, split_by_prompt
 from ..stakeholder import Stakeholder, as_stakeholders
 
@@ -52,6 +53,9 @@ class DataOptions:
         return None if given is None else as_stakeholders(given)
 
     def stakeholder(self, name: str, settings: Any) -> Stakeholder:
+        if isinstance(settings, str):
+            # YAML reads 1e-1 as text.
+            settings = number(settings, f"The `entitlement` of {name!r}")
         return Stakeholder(name, settings)
 
     def load_pairs(self) -> tuple[Splits, Dropped]:
@@ -68,7 +72,7 @@ class DataOptions:
         if not (sources := _structured("data", self.data)):
             raise ValueError("`data` is required: a file, a folder, a data set's name, or a list of those.")
         rows: list[Row] = []
-        dropped = {}
+        dropped: Dropped = {}
         for source in sources if isinstance(sources, list) else [sources]:
             options = dict(source) if isinstance(source, dict) else {"source": str(source)}
             check_keys("data", options, [*inspect.signature(reader).parameters, "max_rows"])
@@ -79,7 +83,7 @@ class DataOptions:
                 raise ValueError(f"`max_rows` must be a whole number above 0, got {max_rows!r}.")
             kept, reasons = reader(**{"data_root": self.data_root} | options)
             rows += kept if max_rows is None else sorted(kept, key=lambda row: prompt_lot(row, "sample"))[:max_rows]
-            dropped[options["source"]] = dict(reasons)
+            dropped[options["source"]] = dict(reasons + Counter(dropped.get(options["source"], {})))
         return rows, dropped
 
     def _split(self, dataset: Dataset) -> Splits:

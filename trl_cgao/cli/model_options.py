@@ -1,5 +1,6 @@
 """The part of a recipe that says which model to train."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,8 @@ from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..rewards.loading import load_tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,6 +46,12 @@ class ModelOptions(ModelConfig):
         if quantization is not None:
             loading |= {"quantization_config": quantization, "device_map": {"": PartialState().device}}
         model = self.load_adapter(name, **loading)
+        adapter = model.peft_config["default"]
+        if self.use_peft and (getattr(adapter, "r", None), getattr(adapter, "lora_alpha", None)) != (
+            self.lora_r,
+            self.lora_alpha,
+        ):
+            logger.warning("%s is an adapter, so its own settings hold and the `lora_` options do not.", name)
         tokenizer = load_tokenizer(name, model, trust_remote_code=args.trust_remote_code)
         return {"model": model, "processing_class": tokenizer}
 

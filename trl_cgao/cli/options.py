@@ -12,9 +12,24 @@ from trl import TrlParser
 from . import COMMANDS
 
 
+class _RecipeParser(TrlParser):
+    def set_defaults_with_config(self, **recipe: Any) -> list[str]:
+        # A flag's aliases hold in a recipe too.
+        names = {
+            flag.lstrip("-"): action.dest
+            for action in self._actions
+            if action.nargs != 0
+            for flag in action.option_strings
+        }
+        recipe = {names.get(name, name): value for name, value in recipe.items()}
+        # YAML reads a bare `no` as false.
+        strategies = {name: "no" for name, value in recipe.items() if name.endswith("_strategy") and value is False}
+        return super().set_defaults_with_config(**recipe | strategies)
+
+
 def parse_options(command: str, argv: list[str], *kinds: type) -> tuple[Any, ...]:
     """One instance of each dataclass in `kinds`, from `--config FILE.yaml` and the other flags."""
-    parser = TrlParser(
+    parser = _RecipeParser(
         kinds,
         prog=f"trl-cgao {command}",
         usage="%(prog)s [--config FILE.yaml] [--option value ...]",
@@ -32,6 +47,17 @@ def parse_options(command: str, argv: list[str], *kinds: type) -> tuple[Any, ...
         close = difflib.get_close_matches(name, [option.name for kind in kinds for option in fields(kind)], n=1)
         raise ValueError(f"There is no option `{name}`." + "".join(f" Did you mean `{match}`?" for match in close))
     return tuple(options)
+
+
+def find_checkpoint(output_dir: str, given: str | bool | None) -> str | None:
+    """The checkpoint that `--resume_from_checkpoint` means: a folder, or `true` for the last one."""
+    if str(given).lower() in ("none", "false"):
+        return None
+    if str(given).lower() == "true":
+        given = Path(output_dir).is_dir() and get_last_checkpoint(output_dir) or f"{output_dir}/checkpoint-*"
+    if not Path(str(given), "trainer_state.json").exists():
+        raise ValueError(f"There is no whole checkpoint at {given} to resume from.")
+    return str(given)
 
 
 def protect_earlier_run(output_dir: str, resume_from_checkpoint: str | None = None) -> None:

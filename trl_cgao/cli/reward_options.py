@@ -2,7 +2,7 @@
 
 import pkgutil
 import runpy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..data.load import check_keys
@@ -44,7 +44,9 @@ class RewardOptions(DataOptions):
             reward = Principle(settings["principle"], settings["judge"])
         elif kind == "function":
             reward = _find_function(settings["function"])
-        return Stakeholder(name, settings.get("entitlement", 1.0), reward, settings.get("cost", False))
+        return replace(
+            super().stakeholder(name, settings.get("entitlement", 1.0)), reward=reward, cost=settings.get("cost", False)
+        )
 
 
 def _find_function(address: str) -> Any:

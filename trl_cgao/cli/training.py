@@ -4,13 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from accelerate.utils import is_peft_model
 from datasets import Dataset
 
 from ..trainers.pairs.labels import find_stakeholders
 from .data_options import DataOptions
 from .display import hide_set_up_bars, print_results, show_compact_progress
 from .model_options import ModelOptions
-from .options import parse_options, protect_earlier_run
+from .options import find_checkpoint, parse_options, protect_earlier_run
 from .reward_options import RewardOptions
 
 Job = Callable[[], None]
@@ -39,7 +40,9 @@ def prepare_on_prompts(command: str, argv: list[str], trainer_class: Any) -> Job
 def start(command: str, argv: list[str], *kinds: type) -> tuple[Any, ...]:
     """The command's options, of which the trainer's config is the last."""
     options = parse_options(command, argv, *kinds)
-    protect_earlier_run(options[-1].output_dir, options[-1].resume_from_checkpoint)
+    args = options[-1]
+    args.resume_from_checkpoint = find_checkpoint(args.output_dir, args.resume_from_checkpoint)
+    protect_earlier_run(args.output_dir, args.resume_from_checkpoint)
     hide_set_up_bars()
     return options
 
@@ -57,6 +60,9 @@ def train_and_test(trainer: Any, test: Dataset | None, save: bool = True) -> dic
 
 def _job(build: Callable, splits: dict[str, Dataset], dropped: dict[str, dict[str, int]]) -> Job:
     trainer = build(train_dataset=splits["train"], eval_dataset=splits.get("validation"))
+    forgets_reference = getattr(trainer.args, "precompute_ref_log_probs", False) and not is_peft_model(trainer.model)
+    if forgets_reference and "test" in splits:
+        raise ValueError("With full fine-tuning, `precompute_ref_log_probs` leaves no reference for the test split.")
     trainer.dropped_rows.update(dropped)
 
     def run() -> None:

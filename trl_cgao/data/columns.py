@@ -1,11 +1,13 @@
 """How a table's columns become prompts, replies and stakeholders' preferences."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .rows import Row, Text, labels_of, number, probability, separate_prompt
+from .rows import Row, Text, check_prompt_is_not_misnamed, is_missing, labels_of, number, probability, separate_prompt
 
+_WRITTEN_OUT_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]$""", re.DOTALL)
 _TRL_EXTRAS = ("tools", "chat_template_kwargs")
 
 
@@ -59,6 +61,8 @@ class Columns:
         if chosen and rejected and type(chosen) is not type(rejected):
             raise ValueError("The two replies must both be text or both be lists of messages.")
         row = {"prompt": cells.text(self.prompt) if self._present("prompt", cells) else None}
+        if row["prompt"] is None:
+            check_prompt_is_not_misnamed(record, chosen)
         # Some chat data sets repeat the prompt as plain text beside two whole dialogues.
         if row["prompt"] is None or (isinstance(row["prompt"], str) and isinstance(chosen, list) and len(chosen) > 1):
             row = separate_prompt(chosen, rejected)
@@ -87,7 +91,11 @@ class Columns:
             labels[name] = None if second_wins is None else 1 - second_wins
         for name, (first, second) in self.scores.items():
             labels[name] = compare(cells.score(first), cells.score(second))
-        if labels:
+        # A table saved from nested records has one column for each name.
+        flattened = {
+            name.partition(".")[2]: cells[name] for name in cells.record if name.startswith(f"{self.preferences}.")
+        }
+        if labels := labels or flattened:
             return labels_of({"preferences": labels})
         roles = ("stakeholder", "preferences")
         return labels_of({role: cells[getattr(self, role)] for role in roles if self._present(role, cells)})
@@ -130,7 +138,11 @@ class _Cells:
             return value
         if isinstance(value, list | Mapping):
             raise ValueError(f"`{column}` must be text or a list of messages with roles, got {value!r:.80}.")
-        return "" if value is None else str(value)
+        if isinstance(value, str) and _WRITTEN_OUT_MESSAGES.match(value):
+            raise ValueError(
+                f"`{column}` holds a list of messages written out as text. Save chats as JSONL or Parquet."
+            )
+        return "" if is_missing(value) else str(value)
 
     def score(self, column: str) -> float | None:
         value = number(self[column.removeprefix("-")], f"`{column}`")

@@ -17,13 +17,7 @@ import pyarrow.parquet
 
 Records = Iterator[tuple[str, Any]]
 
-_SPLIT_WORDS = {
-    "test": "test",
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "dev": "validation",
-}
+_SPLIT_WORDS = {"test": "test"} | dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
 _MAX_CELL_LENGTH = 1 << 24
 
 
@@ -31,8 +25,10 @@ def data_files(path: Path, split: str) -> list[Path]:
     """The file itself, or a folder's data files. Those named as test or validation data are not in `train`."""
     if not path.is_dir():
         return [path]
+    if (path / "dataset_info.json").exists() or (path / "dataset_dict.json").exists():
+        raise ValueError(f"{path} is a saved `datasets` folder. Open it with `load_from_disk`, or save it as Parquet.")
     files = sorted(file for file in path.iterdir() if is_data_file(file) and not file.name.startswith("."))
-    if not (selected := [file for file in files if split in ("all", _split_of(file))]):
+    if not (selected := [file for file in files if split == "all" or split == _split_of(file)]):
         held = sorted(entry.name for entry in path.iterdir())
         raise ValueError(f"{path} holds no data file for the split {split!r}. It holds {held}.")
     return selected
@@ -59,8 +55,14 @@ def _format(file: Path) -> str:
 
 
 def _split_of(file: Path) -> str:
-    words = re.findall("[a-z]+", file.name.lower())
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "train")
+    """From the last word of the name, as in `pairs_test.csv` and `test-00000-of-00002.parquet`."""
+    stem = Path(file.name.lower().removesuffix(".gz")).stem
+    *others, last = re.findall("[a-z]+", re.sub(r"-\d+-of-\d+.*", "", stem)) or [""]
+    if last not in _SPLIT_WORDS and _SPLIT_WORDS.keys() & others:
+        raise ValueError(
+            f"The name of {file} leaves open whether it is held-out data. Rename it, or set `split` to `all`."
+        )
+    return _SPLIT_WORDS.get(last, "train")
 
 
 def _open_text(file: Path) -> TextIO:

@@ -94,6 +94,8 @@ def as_table(rows: list[Row], **more_columns: list) -> datasets.Dataset:
     if len({type(row[column]) for row in rows for column in ("prompt", "chosen", "rejected") if column in row}) > 1:
         raise ValueError("The data mixes plain text and lists of messages. Set `style` to `chat` or `dialogue`.")
     columns = {column: [row.get(column) for row in rows] for column in dict.fromkeys(chain.from_iterable(rows))}
+    if "chat_template_kwargs" in columns:
+        columns["chat_template_kwargs"] = [options or {} for options in columns["chat_template_kwargs"]]
     return datasets.Dataset.from_dict(columns | more_columns)
 
 

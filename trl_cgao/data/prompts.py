@@ -28,7 +28,8 @@ def read_prompts(
     A table without replies keeps its other columns, which reward functions receive.
     """
     read = partial(_prompt_row, checked_options(columns, style), style)
-    rows, dropped = {}, Counter[str]()
+    rows: dict[str, Row] = {}
+    dropped = Counter[str]()
     for _, records in tables(source, split, data_root):
         for row in at_each(records, read):
             if row is None:

@@ -13,6 +13,7 @@ Text = str | list[dict[str, Any]]
 
 DEFAULT_STAKEHOLDER = "default"
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
+_OTHER_NAMES_FOR_PROMPT = ("question", "instruction", "input", "query", "context")
 _WORDS_FOR_NUMBERS = {"true": 1.0, "false": 0.0, "": None, "na": None, "n/a": None, "null": None, "none": None}
 
 
@@ -28,7 +29,9 @@ def labels_of(row: Mapping[str, Any], default: str = DEFAULT_STAKEHOLDER) -> dic
         for key, value in (preferences or {}).items()
         if (label := probability(value, f"The preference of {key!r}")) is not None
     }
-    if name is not None and str(name).strip():
+    if isinstance(name, list | Mapping):
+        raise ValueError(f"`stakeholder` must be one name, got {name!r}. For several, use `preferences`.")
+    if not is_missing(name) and str(name).strip():
         if labels:
             raise ValueError("A row must have either `stakeholder` or `preferences`, got both.")
         return {str(name).strip(): 1.0}
@@ -77,6 +80,18 @@ def separate_prompt(chosen: Text, rejected: Text) -> Row:
         turns = zip(chosen[:-1], rejected[:-1], strict=False)
         cut = len(list(takewhile(lambda pair: pair[0] == pair[1], turns)))
     return {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
+
+
+def check_prompt_is_not_misnamed(row: Mapping[str, Any], chosen: Any) -> None:
+    """A row without `prompt` is read as two whole dialogues, which is wrong if its prompt is in another column."""
+    for column, value in row.items():
+        is_prompt = column.strip().casefold() in _OTHER_NAMES_FOR_PROMPT and isinstance(value, str)
+        if is_prompt and isinstance(chosen, str) and value.strip() not in chosen:
+            raise ValueError(f"There is no column `prompt`. If `{column}` holds it, rename it or name it in `columns`.")
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_blank(text: Text | None) -> bool:

@@ -84,7 +84,7 @@ class Packing:
         """For each block, whether its i-th token may attend to the j-th of its context and itself."""
         places = torch.stack([self.positions, self.branches], dim=1)
         return [
-            can_see(*query[:, None].unbind(-1), *key.unbind(-1), window)
+            can_see(query[:, :1], query[:, 1:], key[:, 0], key[:, 1], window)
             for query, key in zip(self.split(places), self.split(places, with_context=True), strict=True)
         ]
 

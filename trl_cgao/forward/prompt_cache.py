@@ -44,7 +44,7 @@ class PromptCache:
         return self._packed(query, key, value, window, **options)
 
     def advance(self, prompts: Tensor, branches: Tensor) -> Tensor:
-        """Start a step for the replies that go on, each given by its prompt and its index there. Gives their positions."""
+        """Start a step, and give the positions of the replies that go on: reply `branches[i]` to `prompts[i]`."""
         self._step += 1
         if self._step % _STEPS_PER_GROWTH == 0:
             self._grow(prompts.unique())

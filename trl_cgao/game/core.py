@@ -56,6 +56,7 @@ def least_core(game: Game) -> LeastCore:
             b_eq=[game.table[-1] / scale],
             bounds=(None, None),
         ).x
+        assert solution is not None, "the program is always feasible and bounded"
         allocation, epsilon = scale * solution[:n], scale * solution[n]
         excesses = _excesses(game, allocation)
         violated = np.setdiff1d(np.flatnonzero(excesses > epsilon + _TOLERANCE * scale), [0, (1 << n) - 1, *masks])

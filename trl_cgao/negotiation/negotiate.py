@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.special import softmax
 
 from ..game import Game, Objection, banzhaf, form_coalitions, shapley, strongest_objection
-from .objective import Objective, consensus_loss, fairness_loss
+from .objective import Objective, consensus_loss, disproportion, fairness_loss
 from .options import NegotiationOptions
 from .step_game import divide, step_game
 
@@ -109,7 +109,8 @@ def negotiate(
             objective = replace(
                 objective, gains=np.zeros(active.sum()), fairness_weight=_NASH_FAIRNESS, consensus_weight=0
             )
-        weights = among_active(objective.minimize())
+        # Below the ridge, the predicted response is mostly the ridge's own, so such a stakeholder fades to no signal.
+        weights = _fade(among_active(objective.minimize()), entitlements, np.minimum(np.diag(agreement) / _RIDGE, 1))
 
     payoffs = (scaled_gains + settings.lookahead * ridged @ weights)[entitled]
     losses = fairness_loss(payoffs, entitlements[entitled]), consensus_loss(payoffs, entitlements[entitled])
@@ -130,13 +131,20 @@ def _clean_agreement(agreement: np.ndarray, entitled: np.ndarray) -> tuple[np.nd
     return cleaned, active
 
 
+def _fade(weights: np.ndarray, entitlements: np.ndarray, signal: np.ndarray) -> np.ndarray:
+    """Move weights towards the entitlements as `signal` falls from 1 to 0. Those with a full signal take the rest."""
+    faded, full = entitlements + signal * (weights - entitlements), signal == 1
+    if (rest := 1 - faded[~full].sum()) > 0 and faded[full].any():
+        faded[full] *= rest / faded[full].sum()
+    return faded / faded.sum()
+
+
 def _reweight(previous: np.ndarray, gains: np.ndarray, entitlements: np.ndarray, rate: float) -> np.ndarray:
-    """One exponentiated-gradient step towards whoever has gained least for its entitlement."""
+    """One exponentiated-gradient step towards whoever is furthest below a gain in proportion to its entitlement."""
     entitled = entitlements > 0
-    owed = np.maximum(entitlements[entitled] * entitled.sum(), 1e-100)
+    alive = np.maximum(previous, _LEAST_PART_OF_ENTITLEMENT * entitlements + 1e-300)[entitled]
     weights = np.zeros_like(previous)
-    alive = np.maximum(previous[entitled], _LEAST_PART_OF_ENTITLEMENT * owed)
-    weights[entitled] = softmax(np.log(alive) - rate * gains[entitled] / owed)
+    weights[entitled] = softmax(np.log(alive) - rate * disproportion(entitlements[entitled]) @ gains[entitled])
     return weights
 
 

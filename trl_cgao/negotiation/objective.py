@@ -18,7 +18,7 @@ def fairness_loss(payoffs: np.ndarray, entitlements: np.ndarray) -> float:
 
 def consensus_loss(payoffs: np.ndarray, entitlements: np.ndarray) -> float:
     """mean(e²) / 2, where e is the part of p that is out of proportion to w."""
-    return float(np.mean((_disproportion(entitlements) @ payoffs) ** 2) / 2)
+    return float(np.mean((disproportion(entitlements) @ payoffs) ** 2) / 2)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Objective:
         response, payoffs = self.lookahead * self.agreement, self.payoffs(weights)
         _, slope, curvature = _soft_log(payoffs)
         fairness = self.fairness_weight * self.entitlements
-        consensus = self.consensus_weight / len(weights) * _disproportion(self.entitlements)
+        consensus = self.consensus_weight / len(weights) * disproportion(self.entitlements)
         gradient = response @ (weights - self.shares - fairness * slope + consensus @ payoffs)
         hessian = response + response @ (consensus - np.diag(fairness * curvature)) @ response
 
@@ -80,6 +80,6 @@ def _soft_log(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.log(above) + below - below**2 / 2, (1 - below) / above, -1 / above**2
 
 
-def _disproportion(entitlements: np.ndarray) -> np.ndarray:
+def disproportion(entitlements: np.ndarray) -> np.ndarray:
     """The projection that removes the component along w."""
     return np.eye(len(entitlements)) - np.outer(entitlements, entitlements) / (entitlements @ entitlements)

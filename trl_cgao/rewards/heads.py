@@ -7,18 +7,21 @@ from pathlib import Path
 
 from transformers.utils import cached_file
 
+# What transformers calls a classifier's output layers.
+HEAD_NAMES = {"score", "classifier", "classification_head"}
 HEADS_FILE = "cgao_reward.json"
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Whose each output is, its mean and standard deviation late in training, and the longest text trained on."""
+    """Whose each output is, its mean and standard deviation late in training, and how texts were cut and padded."""
 
     names: list[str]
     means: list[float]
     scales: list[float]
     max_length: int | None
+    pad_token_id: int
 
     def save(self, folder: str | os.PathLike) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=1, ensure_ascii=False)

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 from trl.trainer.reward_trainer import suppress_seqcls_warning
 
-from .heads import Heads
+from .heads import HEAD_NAMES, Heads
 
 
 def load_classifier(name: str, is_trainable: bool = False, **loading: Any) -> Any:
@@ -16,18 +16,28 @@ def load_classifier(name: str, is_trainable: bool = False, **loading: Any) -> An
     heads = Heads.load(name)
     if find_adapter_config_file(name) is None:
         model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **loading)
-        if report["missing_keys"]:
-            raise ValueError(f"{name} is not a trained classifier: it lacks {sorted(report['missing_keys'])[:3]}.")
+        untrained = report["missing_keys"]
     else:
+        adapter = PeftConfig.from_pretrained(name)
         labels = heads.names if heads else [f"LABEL_{index}" for index in range(_outputs_of_adapter(name))]
         with suppress_seqcls_warning():
-            base = AutoModelForSequenceClassification.from_pretrained(
-                PeftConfig.from_pretrained(name).base_model_name_or_path,
+            base, report = AutoModelForSequenceClassification.from_pretrained(
+                adapter.base_model_name_or_path,
                 id2label=dict(enumerate(labels)),
                 ignore_mismatched_sizes=True,
+                output_loading_info=True,
                 **loading,
             )
+        untrained = [
+            key for key in report["missing_keys"] if not set(adapter.modules_to_save or ()) & set(key.split("."))
+        ]
+        # A chat template can have added tokens.
+        tokens = len(load_tokenizer(name, base, trust_remote_code=loading.get("trust_remote_code", False)))
+        if tokens > base.get_input_embeddings().num_embeddings:
+            base.resize_token_embeddings(tokens, mean_resizing=False)
         model = PeftModel.from_pretrained(base, name, is_trainable=is_trainable)
+    if untrained:
+        raise ValueError(f"{name} is not a trained classifier: it lacks {sorted(untrained)[:3]}.")
     if heads:
         model.config.cgao_heads = asdict(heads)
     return model
@@ -41,6 +51,6 @@ def load_tokenizer(name: str, model: Any, **loading: Any) -> Any:
 
 def _outputs_of_adapter(name: str) -> int:
     weights = load_peft_weights(name, device="cpu")
-    if not (sizes := [len(value) for key, value in weights.items() if ".score." in key or ".classifier." in key]):
+    if not (sizes := [len(value) for key, value in weights.items() if HEAD_NAMES & set(key.split("."))]):
         raise ValueError(f"{name} is not a trained classifier: the adapter has no output layer.")
     return min(sizes)

@@ -88,7 +88,7 @@ class ReferenceRewards:
 
 
 def fill_missing(rewards: np.ndarray, group_size: int, centres: np.ndarray) -> np.ndarray:
-    """Give a missing reward its group's mean, so that it neither wins nor loses. A reply that nobody scored stays NaN."""
+    """Give a missing reward its group's mean, so that it neither wins nor loses. Wholly unscored rows stay NaN."""
     grouped = rewards.reshape(-1, group_size, rewards.shape[1])
     neutral = _mean(grouped, axis=1)
     filled = np.where(np.isnan(grouped), np.where(np.isnan(neutral), centres, neutral), grouped).reshape(rewards.shape)

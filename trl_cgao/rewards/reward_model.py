@@ -53,10 +53,12 @@ class RewardModel:
         self.tokenizer.truncation_side = "left"
         self.heads = Heads(**config.cgao_heads) if hasattr(config, "cgao_heads") else None
         self.labels: list[str] = [config.id2label[index] for index in range(config.num_labels)]
-        self._max_length = length_limit(model, self.tokenizer, self.heads and self.heads.max_length)  # type: ignore[arg-type]
-        if config.get_text_config().pad_token_id is None:
-            known = self.tokenizer.pad_token_id
-            config.get_text_config().pad_token_id = self.tokenizer.eos_token_id if known is None else known
+        self.chat_template_kwargs: dict[str, Any] = {}
+        self._max_length = length_limit(model, self.tokenizer, self.heads.max_length if self.heads else None)
+        # An adapter does not save the config, and the pad token decides which token is read.
+        text_config, trained_with = config.get_text_config(), (self.heads or self.tokenizer).pad_token_id
+        candidates = (trained_with, text_config.pad_token_id, self.tokenizer.eos_token_id)
+        text_config.pad_token_id = next(token for token in candidates if token is not None)
         self._packs = packing_obstacle(model) is None
         if self._packs:
             enable_packing(model)
@@ -89,7 +91,9 @@ class RewardModel:
         tokenizer, templated = self.tokenizer, not isinstance(prompt, str) and self.tokenizer.chat_template is not None
         if templated:
             still_open = self.heads is not None and not ended and bool(reply[-1]["content"].strip())
-            text = tokenizer.apply_chat_template(prompt + reply, tokenize=False, continue_final_message=still_open)
+            text = tokenizer.apply_chat_template(
+                prompt + reply, tokenize=False, continue_final_message=still_open, **self.chat_template_kwargs
+            )
         else:
             text = prompt + reply if isinstance(prompt, str) else as_transcript(prompt + reply)
             if self.heads and ended and not text.endswith(tokenizer.eos_token or ""):

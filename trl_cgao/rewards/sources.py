@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from trl.trainer.utils import get_callable_name
 
@@ -15,6 +14,8 @@ from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
 from .heads import Heads
 from .principle import Judge, Principle
 from .reward_model import Classifier, RewardModel
+
+_POLICY_ONLY = ("revision", "attn_implementation", "device_map")
 
 
 def stakeholders_with_rewards(
@@ -42,9 +43,17 @@ def stakeholders_with_rewards(
 class RewardSources:
     """Makes reward functions. A model that several stakeholders use is loaded once and scores each reply once."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> None:
+    def __init__(self, args: Any) -> None:
         self.eos_token_ids: Sequence[int] = ()
-        self._device, self._loading = device, {"dtype": dtype, "trust_remote_code": trust_remote_code}
+        self._device, self._chat_template_kwargs = args.device, args.chat_template_kwargs or {}
+        # As in TRL, models given by name are loaded like the policy.
+        like_policy = {
+            name: value for name, value in (args.model_init_kwargs or {}).items() if name not in _POLICY_ONLY
+        }
+        self._loading = {
+            "dtype": "bfloat16" if args.bf16 else "float32",
+            "trust_remote_code": args.trust_remote_code,
+        } | like_policy
         self._loaded: dict[tuple, Any] = {}
         self._latest: dict[RewardModel, tuple[list, Tensor]] = {}
 
@@ -57,6 +66,7 @@ class RewardSources:
             reward = Classifier(reward)
         if isinstance(reward, Classifier):
             model = self._load(RewardModel, reward.model, reward.tokenizer)
+            model.chat_template_kwargs = self._chat_template_kwargs
             output = _output_index(model.labels, reward.label, stakeholder.name)
             return lambda **batch: self._scores(model, **batch)[:, output].tolist()
         if not callable(reward):
@@ -134,7 +144,7 @@ def _output_index(labels: list[str], label: str | int | None, name: str) -> int:
         return 0
     wanted = name if label is None else label
     if wanted in labels:
-        return labels.index(wanted)  # type: ignore[arg-type]
+        return labels.index(wanted)
     if isinstance(wanted, int) and 0 <= wanted < len(labels):
         return wanted
     raise ValueError(f"The reward of {name!r} has no output {wanted!r}. Choose a `label` from {labels}.")

@@ -28,7 +28,7 @@ class StakeholderTrainer(Trainer):
     """A mixin that goes before one of TRL's trainers."""
 
     stakeholders: list[Stakeholder]
-    _config_class: ClassVar[type]
+    _config_class: ClassVar[Any]
     # The optimizer's state for a head's rows is in the stakeholders' order.
     _has_heads: ClassVar[bool] = False
 
@@ -66,6 +66,14 @@ class StakeholderTrainer(Trainer):
         with disable_input_dtype_casting(self.model, active=self._packs and self.accelerator.native_amp):
             return super().training_step(*args, **kwargs)
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if eval_dataset is None or eval_dataset is self.eval_dataset or isinstance(eval_dataset, str):
+            return super().get_eval_dataloader(eval_dataset)
+        # With persistent workers, transformers would answer with its cached loader for another data set.
+        return super(StakeholderTrainer, self._stand_in(quiet=False, _eval_dataloaders={})).get_eval_dataloader(
+            eval_dataset
+        )
+
     def _checked_config(self, args: Any, model: Any) -> Any:
         if args is None:
             return self._config_class(f"{getattr(model, 'name_or_path', model).split('/')[-1]}-{self._name}")
@@ -74,6 +82,12 @@ class StakeholderTrainer(Trainer):
         if args.parallelism_config is not None and args.parallelism_config.non_data_parallel_size > 1:
             raise ValueError("Tensor, context and sequence parallelism are not supported: each rank needs whole rows.")
         return args
+
+    def _set_up_model(self) -> None:
+        """To be called after TRL's `__init__`, and so before accelerate wraps the model."""
+        if self.model.config.is_encoder_decoder and self.model.can_generate():
+            raise ValueError(f"The policy must be a decoder-only model, got {self.model.config.model_type!r}.")
+        logger.info("The fast forward pass is %s.", "on" if self._packs else "off")
 
     @cached_property
     def _packs(self) -> bool:
@@ -96,7 +110,7 @@ class StakeholderTrainer(Trainer):
     def _stand_in(self, *, quiet: bool, **attributes: Any) -> Self:
         """A shallow copy with other `attributes`, on which to run one of TRL's methods. A quiet one logs nothing."""
         double = copy.copy(self)
-        vars(double).update(attributes, **({"_metrics": defaultdict(lambda: defaultdict(list))} if quiet else {}))
+        double.__dict__.update(attributes, **({"_metrics": defaultdict(lambda: defaultdict(list))} if quiet else {}))
         return double
 
     def _by_name(self, values: np.ndarray) -> dict[str, float]:

@@ -58,7 +58,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         self._meter = PairMeter(len(self.stakeholders), self._gradient_probe(), self.args.fp16)
         entitlements = [stakeholder.entitlement for stakeholder in self.stakeholders]
         self.negotiator = GradientNegotiator(entitlements, self._meter.width, **self.args.negotiation_options())
-        self._packs  # noqa: B018 (settled before accelerate wraps the model)
+        self._set_up_model()
 
     def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: CGAODPOConfig, dataset_name: str) -> Pairs:
         unlimited = without_length_limit(args)

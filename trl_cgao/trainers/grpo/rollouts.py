@@ -18,6 +18,16 @@ from ...data.truncation import cut_prompt
 from ...forward import Packing, Sampling, all_but_last, group_equal, sample_replies
 from ..base import StakeholderTrainer
 
+_OVERRIDDEN_OR_HARMLESS = {
+    "_from_model_config",
+    "transformers_version",
+    "bos_token_id",
+    "pad_token_id",
+    "use_cache",
+    "do_sample",
+    "max_length",
+}
+
 
 class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
     """TRL's `GRPOTrainer` with a reference policy that can be sampled. It knows nothing of rewards."""
@@ -41,9 +51,11 @@ class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
             raise ValueError("FSDP and DeepSpeed are not supported by the trainers that generate replies. Use DDP.")
         if self.ref_model is None and not is_peft_model(self.model):
             self.ref_model = copy.deepcopy(self.model).requires_grad_(False).eval()
-            # The copy's `forward` would still run the original.
-            del self.ref_model.forward
+            # Methods that TRL patched in would still run the original's weights.
+            for module in self.ref_model.to(self.model.dtype).modules():
+                module.__dict__.pop("forward", None)
             add_fused_lm_head(self.ref_model, temperature=self.temperature)
+        self._set_up_model()
         self._max_prompt_length = self._prompt_limit()
         self._sampling = self._own_sampling() if self._packs else None
         self.add_callback(_SaveBetweenRollouts())
@@ -61,7 +73,11 @@ class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
     def _own_sampling(self) -> Sampling | None:
         """None if the generation options go beyond what our sampler does."""
         extra = self.args.generation_kwargs or {}
-        if extra.keys() - {"min_new_tokens"} or self.max_completion_length is None or not self.temperature:
+        saved = {name for name, value in self.model.generation_config.to_diff_dict().items() if value}
+        unsupported = (
+            extra.keys() - {"min_new_tokens"} or saved - _OVERRIDDEN_OR_HARMLESS - self._sampling_options().keys()
+        )
+        if unsupported or self.max_completion_length is None or not self.temperature:
             return None
         return Sampling(**self._sampling_options(), min_new_tokens=extra.get("min_new_tokens", 0))
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         stakeholders: `Stakeholder`s. One without a `reward` stands for the reward of its name in `reward_funcs`.
     """
 
-    _config_class: type = CGAOGRPOConfig  # type: ignore[misc]
+    _config_class: ClassVar[Any] = CGAOGRPOConfig
     _tag_names = [*GRPOTrainer._tag_names, "cgao"]
 
     def __init__(
@@ -56,7 +56,7 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
             stakeholders, reward_funcs, args.reward_weights, reward_processing_classes
         )
         _check_prompts(train_dataset)
-        sources = RewardSources(args.device, torch.bfloat16 if args.bf16 else torch.float32, args.trust_remote_code)
+        sources = RewardSources(args)
         functions = [sources.function_for(stakeholder) for stakeholder in self.stakeholders]
         args.reward_weights = [float(stakeholder.entitlement) for stakeholder in self.stakeholders]
         super().__init__(
@@ -103,8 +103,8 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         reference, processes = self._references[self._mode], self.accelerator.num_processes
         if not (keys := reference.unsettled(rows)):
             return
-        # Every process must score the same number of replies.
-        per_process, samples = math.ceil(len(keys) / processes), max(2, self._group_size // 2)
+        # Every process must score the same number of replies, and a reward function may expect whole groups.
+        per_process, samples = math.ceil(len(keys) / processes), max(2, self._group_size)
         keys = [keys[i % len(keys)] for i in range(per_process * processes) for _ in range(samples)]
         own = [rows[key] for key in self._own_part(keys)]
         seed = _key([self.args.seed, self.accelerator.process_index, reference.samples, keys])
@@ -149,7 +149,11 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         )
 
     def _log_rewards_as_scored(self) -> None:
-        """TRL has just logged them with the missing ones filled in."""
+        """TRL has just logged them with the missing ones filled in, and their sum under weights that move."""
+        total = (self._scored * torch.tensor(self.args.reward_weights * self._signs).to(self._scored)).nansum(dim=1)
+        total = total.masked_fill(self._scored.isnan().all(dim=1), torch.nan)
+        self._metrics[self._mode]["reward"][-1] = total.nanmean().item()
+        self._metrics[self._mode]["reward_std"][-1] = nanstd(total).item()
         for name, rewards in zip(self.stakeholder_names, self._scored.T, strict=True):
             self._metrics[self._mode][f"rewards/{name}/mean"][-1] = rewards.nanmean().item()
             self._metrics[self._mode][f"rewards/{name}/std"][-1] = nanstd(rewards).item()
@@ -159,7 +163,8 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         self._held_out.clear()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         by_prompt = np.ma.stack([np.ma.masked_invalid(advances).mean(axis=0) for advances in self._held_out.values()])
-        metrics, entitled_gains = {}, []
+        metrics: dict[str, float] = {}
+        entitled_gains = []
         for stakeholder, gains in zip(self.stakeholders, (by_prompt / self._references["eval"].scales).T, strict=True):
             if gains.count():
                 own = self._gain_metrics(gains.compressed()) | {"prompts": int(gains.count())}
@@ -189,8 +194,8 @@ def replace_latest(log: Any, values: list[float]) -> None:
 
 
 def _check_prompts(dataset: Any) -> None:
-    if isinstance(dataset, Dataset | IterableDataset) and "prompt" not in (first := next(iter(dataset), {})):
-        raise ValueError(f"`train_dataset` must have rows with a column `prompt`, got the columns {list(first)}.")
+    if isinstance(dataset, Dataset | IterableDataset) and "prompt" not in (columns := list(next(iter(dataset), ()))):
+        raise ValueError(f"`train_dataset` must have rows with a column `prompt`, got the columns {columns}.")
 
 
 def _key(value: Any) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset, IterableDataset
 
-from ...data.rows import DEFAULT_STAKEHOLDER, labels_of
+from ...data.rows import DEFAULT_STAKEHOLDER, check_prompt_is_not_misnamed, labels_of
 from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
 
 LABEL_COLUMNS = ["stakeholder", "preferences"]
@@ -99,4 +99,6 @@ def _check_rows(dataset: Dataset | IterableDataset, name: str, names: list[str])
         raise ValueError(f"`{name}` is empty.")
     if missing := [column for column in ("chosen", "rejected") if not {column, f"{column}_ids"} & first.keys()]:
         raise ValueError(f"`{name}` has no column `{missing[0]}`, only {list(first)}.")
+    if "prompt" not in first:
+        check_prompt_is_not_misnamed(first, first.get("chosen"))
     return count_labels(dataset, name, names)

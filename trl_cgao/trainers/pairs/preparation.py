@@ -2,14 +2,14 @@
 
 import copy
 from collections import Counter
-from typing import Any
+from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
 
 from ...data.rows import labels_of, separate_prompt
 from ...data.truncation import truncate
 
-Pairs = Dataset | IterableDataset
+Pairs: TypeAlias = Dataset | IterableDataset
 _FLAW = "reason_to_drop"
 
 

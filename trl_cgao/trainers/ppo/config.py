@@ -36,6 +36,9 @@ class CGAOPPOConfig(CGAOGRPOConfig):
     temperature: float = _option(0.7, "The temperature for sampling.")
     num_generations: int = _option(1, "Replies sampled for each prompt.")
     disable_dropout: bool = _option(True, "Dropout would make the ratio differ from 1 before any update.")
+    num_iterations: int | None = _option(None, "Set `num_ppo_epochs` instead.")
+    epsilon: float | None = _option(None, "Set `cliprange` instead.")
+    max_completion_length: int | None = _option(None, "Set `response_length` instead.")
     response_length: int = _option(53, "The most tokens in a reply.")
     num_ppo_epochs: int = _option(4, "Passes over each rollout.")
     total_episodes: int | None = _option(None, "Replies to train on in all. Sets `max_steps`.")
@@ -58,7 +61,7 @@ class CGAOPPOConfig(CGAOGRPOConfig):
             if getattr(self, name) != inherited[name]:
                 raise ValueError(f"PPO cannot honour `{name}={getattr(self, name)!r}`: {reason}.")
         for name, own in _RENAMED.items():
-            if getattr(self, name) not in (inherited[name], getattr(self, own)):
+            if getattr(self, name) not in (None, getattr(self, own)):
                 raise ValueError(f"PPO calls `{name}` `{own}`. Set that instead.")
             setattr(self, name, getattr(self, own))
 
@@ -72,6 +75,10 @@ class CGAOPPOConfig(CGAOGRPOConfig):
                 raise ValueError("A rollout needs two replies. Raise the batch size or `gradient_accumulation_steps`.")
         super().__post_init__()
         self.num_generations = samples
+        if self.num_ppo_epochs > 1 and self.steps_per_generation % self.gradient_accumulation_steps:
+            raise ValueError(
+                "Each PPO epoch needs whole steps: make a rollout a multiple of one optimizer step's batch."
+            )
         if self.total_episodes is not None:
             self._steps_from_episodes(self.total_episodes)
 

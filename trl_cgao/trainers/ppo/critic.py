@@ -31,8 +31,15 @@ def add_critic(model: nn.Module, n: int) -> nn.Linear:
     for parameter in heads.parameters():
         nn.init.zeros_(parameter)
     base.add_module(CRITIC, heads)
+    base.register_state_dict_post_hook(_leave_out_critic)
     wrap_forward(base, "with_values", _forward_with_values)
     return heads
+
+
+def _leave_out_critic(model: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    """A saved or merged model is the policy alone. Checkpoints hold the critic in their own state."""
+    for name in ("weight", "bias"):
+        del state[f"{prefix}{CRITIC}.{name}"]
 
 
 def _forward_with_values(model: Any, forward: Any, _: bool, **kwargs: Any) -> ActorCriticOutput:

@@ -3,13 +3,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import is_peft_model
 from torch import Tensor
 
 from ..grpo.trainer import CGAOGRPOTrainer, Rows, replace_latest
 from .config import CGAOPPOConfig
 from .critic import CRITIC, add_critic
 from .losses import clipped_value_losses, generalized_advantages, kl_penalties, token_rewards, whiten
+
+_NO_LONGER_NEEDED = {
+    "ref_model": "the reference is `model` as it is passed in",
+    "value_model": "the critic is a head on the policy's own backbone",
+}
 
 
 class CGAOPPOTrainer(CGAOGRPOTrainer):
@@ -30,6 +34,9 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
     def __init__(
         self, model: Any, reward_funcs: Any = None, *args: Any, reward_model: Any = None, **kwargs: Any
     ) -> None:
+        for name, reason in _NO_LONGER_NEEDED.items():
+            if kwargs.pop(name, None) is not None:
+                raise ValueError(f"Leave out `{name}`: {reason}.")
         if reward_model is not None and reward_funcs is not None:
             raise ValueError("Give either `reward_model` or `reward_funcs`, not both.")
         super().__init__(model, reward_funcs if reward_model is None else reward_model, *args, **kwargs)
@@ -53,6 +60,8 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
     def _generate_and_score_completions(self, inputs: Rows) -> dict[str, Any]:
         self._values = []
         rollout = super()._generate_and_score_completions(inputs)
+        if "tool_mask" in rollout:
+            raise ValueError("PPO does not support an `env_mask`: the critic takes every token for an action.")
         mask = rollout["completion_mask"]
         if "old_per_token_logps" not in rollout:
             rollout["old_per_token_logps"] = self._log_probs(self.model, rollout)
@@ -83,7 +92,11 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         args, mask, values = self.args, rollout["completion_mask"], rollout["old_values"]
         signed = self._signs * self._own_part(self._scored).cpu().double().numpy()
         reference = self._references[self._mode]
-        scores = torch.from_numpy((signed - reference.centres) / reference.scales).to(values)
+        # Differences between prompts can be many times those within one, and would drown them until the critic knew.
+        means = reference.means(self._own_part(self._prompt_keys))
+        scores = torch.from_numpy((signed - np.where(np.isnan(means), reference.centres, means)) / reference.scales).to(
+            values
+        )
         last_tokens = rollout["completion_ids"].gather(1, mask.sum(dim=1, keepdim=True) - 1)
         ended = torch.isin(last_tokens, torch.tensor(self.eos_token_ids, device=mask.device))
         scores = scores - (args.missing_eos_penalty or 0) * ~ended
@@ -129,9 +142,3 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
     def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
         super()._resume(state, order)
         self.critic.load_state_dict({name: torch.tensor(state[f"{CRITIC}/{name}"]) for name in ("weight", "bias")})
-
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        """The saved model is the policy alone. The critic is in a checkpoint's state."""
-        if not is_peft_model(self.model):
-            state_dict = {name: value for name, value in self.model.state_dict().items() if not name.startswith(CRITIC)}
-        super()._save(output_dir, state_dict)

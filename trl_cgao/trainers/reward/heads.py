@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_HEAD_NAMES = {"score", "classifier", "classification_head"}
+from ...rewards.heads import HEAD_NAMES
 
 
 def output_layers(model: nn.Module) -> list[nn.Linear]:
@@ -14,7 +14,7 @@ def output_layers(model: nn.Module) -> list[nn.Linear]:
     heads = [
         (name, layer)
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and _HEAD_NAMES & set(name.split("."))
+        if isinstance(layer, nn.Linear) and HEAD_NAMES & set(name.split("."))
     ]
     narrowest = min((layer.out_features for _, layer in heads), default=0)
     layers = [layer for _, layer in heads if layer.out_features == narrowest]
@@ -48,7 +48,27 @@ def with_own_pad_token(tokenizer: Any) -> Any:
     """A classifier reads the last token that is not padding, so with pad = EOS it cannot see whether a reply ended."""
     if tokenizer.pad_token_id != tokenizer.eos_token_id:
         return tokenizer
-    rare = [tokenizer.unk_token_id, tokenizer.vocab_size - 1, tokenizer.vocab_size - 2]
+    # Once reloaded, a pad token is cut out of any text that spells it. Text never spells a token like "Ġword".
+    added = tokenizer.added_tokens_decoder
+    by_rarity = sorted(tokenizer.get_vocab().items(), key=lambda item: (item[0].isascii(), -item[1]))
+    candidates = [tokenizer.unk_token_id, *(token for _, token in by_rarity if token not in added)]
     changed = copy.deepcopy(tokenizer)
-    changed.pad_token_id = next(token for token in rare if token not in (None, tokenizer.eos_token_id))
+    changed.pad_token_id = next(token for token in candidates if token not in (None, tokenizer.eos_token_id))
     return changed
+
+
+def saving_new_layers(peft_config: Any) -> Any:
+    """PEFT trains and saves only `score` and `classifier`, but some classifiers have more layers that start random."""
+    if getattr(peft_config, "task_type", None) != "SEQ_CLS":
+        return peft_config
+    changed = copy.copy(peft_config)
+    changed.modules_to_save = [*(peft_config.modules_to_save or ()), "classification_head", "pooler"]
+    return changed
+
+
+def disable_attention_dropout(model: nn.Module) -> None:
+    """TRL finds only `nn.Dropout` modules. T5, among others, keeps this rate as a number."""
+    for module in model.modules():
+        for name in ("dropout", "attention_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)

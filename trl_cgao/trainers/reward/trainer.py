@@ -9,12 +9,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from trl import RewardTrainer
 
 from ...rewards.heads import Heads
+from ...rewards.loading import load_classifier
 from ...stakeholder import Stakeholders
 from ..pairs.labels import LABELS, find_stakeholders
 from ..pairs.preparation import Pairs, without_length_limit
 from ..pairs.trainer import PairTrainer
 from .config import CGAORewardConfig
-from .heads import give_each_a_head, with_own_pad_token
+from .heads import disable_attention_dropout, give_each_a_head, saving_new_layers, with_own_pad_token
 
 # The scales follow roughly the last 1,000 replies.
 _SCALE_DECAY = 0.999
@@ -49,6 +50,11 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         self.stakeholders = find_stakeholders(stakeholders, train_dataset, eval_dataset)
         if idle := [stakeholder.name for stakeholder in self.stakeholders if not stakeholder.entitlement]:
             raise ValueError(f"The `entitlement` of {idle[0]!r} must be above 0, or its head would never be trained.")
+        if isinstance(model, str) and Heads.load(model):
+            trainable = {"dtype": "float32", "is_trainable": True, "trust_remote_code": args.trust_remote_code}
+            model = load_classifier(model, **trainable | (args.model_init_kwargs or {}))
+        if "peft_config" in trl_kwargs:
+            trl_kwargs["peft_config"] = saving_new_layers(trl_kwargs["peft_config"])
         if not isinstance(model, str):
             self._show_trl_one_label(model.config)
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, *trl_args, **trl_kwargs)
@@ -56,6 +62,8 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         config = self.model.config
         fresh = isinstance(model, str) and "ForSequenceClassification" not in str(config.architectures)
         give_each_a_head(self.model, self.stakeholder_names, fresh, in_float32=self.accelerator.native_amp)
+        if args.disable_dropout:
+            disable_attention_dropout(self.model)
         if data_collator is None:
             self.processing_class: Any = with_own_pad_token(self.processing_class)
             config.get_text_config().pad_token_id = self.data_collator.pad_token_id = self.processing_class.pad_token_id  # type: ignore[attr-defined]
@@ -63,7 +71,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         # Decayed count, sum and sum of squares of each head's scores.
         self._moments = np.zeros((3, len(self.stakeholders)))
         self._attach_heads()
-        self._packs  # noqa: B018 (settled before accelerate wraps the model)
+        self._set_up_model()
 
     def _show_trl_one_label(self, config: Any) -> None:
         """TRL refuses a model with several heads, but training one further is fine if they are for the same names."""
@@ -129,7 +137,8 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         _, means, squares = self._moments / np.maximum(self._moments[0], 1e-30)
         deviations = np.sqrt(np.maximum(squares - means**2, 0))
         scales = np.where(deviations > 0, deviations, 1.0)
-        heads = Heads(self.stakeholder_names, means.tolist(), scales.tolist(), self.args.max_length)
+        padding = self.model.config.get_text_config().pad_token_id
+        heads = Heads(self.stakeholder_names, means.tolist(), scales.tolist(), self.args.max_length, padding)
         self.model.config.cgao_heads = dataclasses.asdict(heads)
 
     def _resumable_state(self) -> dict[str, np.ndarray]:
