@@ -13,6 +13,7 @@ from tiny import (
     labelled_pairs,
     logged,
     lora,
+    online_trainer,
     random_pairs,
     relative_error,
     save_tiny_model,
@@ -22,7 +23,7 @@ from tiny import (
 )
 from transformers import AutoModelForSequenceClassification
 
-from trl_cgao import RewardModel
+from trl_cgao import RewardModel, Stakeholder
 
 PROMPTS, REPLIES = ["abc", "abc", "a much longer prompt"], ["dx", "some other y", "x"]
 
@@ -132,6 +133,19 @@ def test_the_model_sees_whether_a_reply_ended_although_pad_is_eos(tiny_neo, tmp_
     trainer.save_model()
     ended, cut_off = RewardModel(tmp_path).score(["ab", "ab"], ["cx", "cx"], ended=[True, False])[:, 0]
     assert ended > cut_off + 0.5
+    assert np.subtract(*rewards_of_an_ended_and_a_cut_reply(str(tmp_path), "default", tiny_neo, tmp_path)) > 0.5
+
+
+def test_a_model_that_saw_only_finished_replies_reads_a_cut_one_as_finished(trained, tiny_neo, tmp_path):
+    ended, cut_off = rewards_of_an_ended_and_a_cut_reply(trained.args.output_dir, "x", tiny_neo, tmp_path)
+    assert ended == pytest.approx(cut_off, abs=1e-5)
+
+
+def rewards_of_an_ended_and_a_cut_reply(reward_model, name, policy, folder):
+    (reward,) = online_trainer(
+        "GRPO", policy, folder, stakeholders=[Stakeholder(name, reward=reward_model)]
+    ).reward_funcs
+    return reward(prompts=["ab", "ab"], completions=["cx", "cx"], completion_ids=[[5, 6, 0], [5, 6]])
 
 
 def test_splitting_the_batch_changes_nothing(tiny_neo, tmp_path):

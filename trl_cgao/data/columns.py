@@ -69,6 +69,8 @@ class Columns:
         else:
             row |= {"chosen": chosen, "rejected": rejected}
         extras = {name: record[name] for name in _TRL_EXTRAS if name in record}
+        if "margin" in cells:
+            extras["margin"] = cells.score("margin") or 0.0
         return row | {"preferences": self._labels(cells)} | extras
 
     def rated_reply(self, record: Mapping[str, Any]) -> tuple[Text, Text, dict[str, float | None]]:

@@ -72,9 +72,9 @@ def _sample(
     history = torch.where(ids >= 0, ids, ids[:, :1])[prompt_of]
     history = torch.nn.functional.pad(history, (0, sampling.max_new_tokens))
     live, lengths = torch.arange(len(prompts), device=device), torch.zeros_like(prompt_of)
-    eos = torch.tensor(sampling.eos_token_id, device=device)
+    head, eos = model.get_output_embeddings(), torch.tensor(sampling.eos_token_id, device=device)
     for step in range(sampling.max_new_tokens):
-        logits = model.get_output_embeddings()(hidden).to(device, torch.float32)
+        logits = head(hidden.to(head.weight)).to(device, torch.float32)
         if step < sampling.min_new_tokens:
             logits[:, eos] = -torch.inf
         probabilities = processors(history[live, : ids.size(1) + step], logits).softmax(dim=1)

@@ -22,6 +22,8 @@ class Heads:
     scales: list[float]
     max_length: int | None
     pad_token_id: int
+    # Whether it was trained on unfinished replies too.
+    knows_unfinished: bool
 
     def save(self, folder: str | os.PathLike) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=1, ensure_ascii=False)

@@ -85,7 +85,9 @@ class RewardSources:
 
     def _scores(self, model: RewardModel, prompts: list, completions: list, completion_ids: list, **_: Any) -> Tensor:
         if model not in self._latest or self._latest[model][0] is not completions:
-            ended = [bool(ids) and ids[-1] in self.eos_token_ids for ids in completion_ids]
+            # A head that has only ever been read at an EOS gives an arbitrary offset anywhere else.
+            tell = model.heads is not None and model.heads.knows_unfinished
+            ended = [bool(ids) and ids[-1] in self.eos_token_ids for ids in completion_ids] if tell else None
             self._latest[model] = completions, model.score(prompts, completions, ended)
         return self._latest[model][1]
 

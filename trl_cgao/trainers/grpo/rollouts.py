@@ -52,7 +52,7 @@ class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
         if self.ref_model is None and not is_peft_model(self.model):
             self.ref_model = copy.deepcopy(self.model).requires_grad_(False).eval()
             # Methods that TRL patched in would still run the original's weights.
-            for module in self.ref_model.to(self.model.dtype).modules():
+            for module in self.ref_model.modules():
                 module.__dict__.pop("forward", None)
             add_fused_lm_head(self.ref_model, temperature=self.temperature)
         self._set_up_model()

@@ -1,4 +1,5 @@
 import dataclasses
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -87,6 +88,9 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
 
     def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: Any, dataset_name: str) -> Pairs:
         dataset = super()._prepare_dataset(dataset, processing_class, without_length_limit(args), dataset_name)
+        if dataset_name == "train":
+            endings = {int(row[f"{side}_ids"][-1]) for row in islice(dataset, 1000) for side in ("chosen", "rejected")}
+            self._knows_unfinished = len(endings) > 1
         return self._fit(dataset, dataset_name, args.max_length, processing_class)
 
     def compute_loss(
@@ -138,7 +142,14 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         deviations = np.sqrt(np.maximum(squares - means**2, 0))
         scales = np.where(deviations > 0, deviations, 1.0)
         padding = self.model.config.get_text_config().pad_token_id
-        heads = Heads(self.stakeholder_names, means.tolist(), scales.tolist(), self.args.max_length, padding)
+        heads = Heads(
+            self.stakeholder_names,
+            means.tolist(),
+            scales.tolist(),
+            self.args.max_length,
+            padding,
+            self._knows_unfinished,
+        )
         self.model.config.cgao_heads = dataclasses.asdict(heads)
 
     def _resumable_state(self) -> dict[str, np.ndarray]:
