@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from peft import get_peft_model
@@ -82,7 +83,7 @@ def test_all_kinds_together_on_conversations(tiny_neo, bert, tmp_path):
     ]
     prompts = [[{"role": "user", "content": f"Hello {i}"}] for i in range(4)]
     (trainer := online_trainer("GRPO", tiny_neo, tmp_path, prompts=prompts, stakeholders=stakeholders)).train()
-    assert trainer.reward_weights.sign().tolist() == [1, -1, 1, 1]
+    assert np.sign(trainer._rewards.mean(axis=0))[1] == -np.sign(logged(trainer, "rewards/harmless/mean")[-1])
     assert all(logged(trainer, f"rewards/{name}/std")[0] > 0 for name in trainer.stakeholder_names)
 
 

@@ -22,13 +22,15 @@ class PackedAttention:
         if window not in self._biases:
             self._biases[window] = [as_bias(visible, value) for visible in self._packing.visibility(window)]
         # Tokens come first in memory, so splitting and joining along them copies the least.
-        blocks = (
-            self._packing.split(states.transpose(1, 2), dim=1, with_context=states is not query)
-            for states in (query, key, value)
+        queries = self._packing.split(query.transpose(1, 2), dim=1)
+        keys, values = (
+            self._packing.split(states.transpose(1, 2), dim=1, with_context=True) for states in (key, value)
         )
         outputs = [
-            _attention(*(states.transpose(1, 2) for states in block), bias.to(value.device), **options).transpose(1, 2)  # type: ignore[call-arg]
-            for *block, bias in zip(*blocks, self._biases[window], strict=True)
+            _attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias.to(v.device), **options).transpose(
+                1, 2
+            )
+            for q, k, v, bias in zip(queries, keys, values, self._biases[window], strict=True)
         ]
         return torch.cat(outputs, dim=1).transpose(1, 2)
 

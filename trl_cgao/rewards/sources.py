@@ -137,7 +137,7 @@ def _name_of(reward: Any) -> str:
     if isinstance(reward, Classifier | RewardModel):
         return label if isinstance(label := getattr(reward, "label", None), str) else _name_of(reward.model)
     if _is_model(reward):
-        return PurePath(reward.config.name_or_path if isinstance(reward, nn.Module) else reward).name or "reward_model"  # type: ignore[arg-type,union-attr]
+        return PurePath(getattr(reward, "name_or_path", reward)).name or "reward_model"
     return get_callable_name(reward)
 
 

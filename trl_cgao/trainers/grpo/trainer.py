@@ -55,18 +55,13 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         self.stakeholders = stakeholders_with_rewards(
             stakeholders, reward_funcs, args.reward_weights, reward_processing_classes
         )
-        _check_prompts(train_dataset)
+        _check_prompts(train_dataset, args.generation_batch_size // args.num_generations)
         sources = RewardSources(args)
         functions = [sources.function_for(stakeholder) for stakeholder in self.stakeholders]
         args.reward_weights = [float(stakeholder.entitlement) for stakeholder in self.stakeholders]
         super().__init__(
             model, functions, args, train_dataset, eval_dataset, processing_class, None, *trl_args, **trl_kwargs
         )
-        if (
-            isinstance(train_dataset, Dataset)
-            and len(train_dataset) * self.num_generations < args.generation_batch_size
-        ):
-            raise ValueError(f"`train_dataset` has {len(train_dataset)} prompts, which is too few for one rollout.")
         sources.eos_token_ids = self.eos_token_ids
         self.reward_func_names = self.stakeholder_names
         self.negotiator = RewardNegotiator(args.reward_weights, **args.negotiation_options())
@@ -90,11 +85,12 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         rollout = super()._generate_and_score_completions(inputs)
         self._log_rewards_as_scored()
 
-        signed = self._signs * self._scored.cpu().double().numpy()
         if mode == "train":
-            self._renegotiate(reference.measure(self._prompt_keys, signed, self._group_size))
+            self._renegotiate(reference.measure(self._prompt_keys, self._rewards, self._group_size))
         else:
-            for key, advances in zip(self._prompt_keys, signed - reference.means(self._prompt_keys), strict=True):
+            for key, advances in zip(
+                self._prompt_keys, self._rewards - reference.means(self._prompt_keys), strict=True
+            ):
                 self._held_out[key].append(advances)
         return rollout
 
@@ -119,45 +115,41 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         )
         prompts = [row["prompt"] for row in own]
         _, completion_ids, _, completions, *_ = double._generate(prompts)
-        reference.add(
-            keys, self._signs * double._score(own, prompts, completions, completion_ids).cpu().double().numpy()
-        )
+        reference.add(keys, double._score(own, prompts, completions, completion_ids))
 
     def _own_part(self, gathered: Any) -> Any:
         size = len(gathered) // self.accelerator.num_processes
         return gathered[self.accelerator.process_index * size :][:size]
 
-    def _score(self, *arguments: Any) -> Tensor:
-        """All processes' rewards (replies, n), with NaN for no opinion."""
-        rewards = super()._calculate_rewards(*arguments)
-        if (infinite := rewards.isinf().any(dim=0)).any():
-            raise ValueError(f"The reward of {self.stakeholder_names[infinite.long().argmax()]!r} is infinite.")
-        return rewards
+    def _score(self, *arguments: Any) -> np.ndarray:
+        """All processes' rewards (replies, n), with costs negated, and NaN for no opinion."""
+        rewards = super()._calculate_rewards(*arguments).cpu().double().numpy()
+        if (infinite := np.isinf(rewards).any(axis=0)).any():
+            raise ValueError(f"The reward of {self.stakeholder_names[infinite.argmax()]!r} is infinite.")
+        return self._signs * rewards
 
     def _calculate_rewards(self, *arguments: Any) -> Tensor:
         """Sets `reward_weights`, which TRL reads right after, to the negotiated weights on standardised rewards."""
-        self._scored, reference = self._score(*arguments), self._references[self._mode]
-        signed = self._signs * self._scored.cpu().double().numpy()
-        reference.find_missing_scales(self._prompt_keys, signed)
-        lone_and_fixed = len(self.stakeholders) == 1 and self.args.weighting == "fixed"
-        unscaled = lone_and_fixed or self.multi_objective_aggregation == "normalize_then_sum"
-        self.reward_weights = torch.tensor(self._weights * self._signs / (1 if unscaled else reference.scales)).float()
-        if self.multi_objective_aggregation == "normalize_then_sum":
-            return self._scored
-        return torch.from_numpy(self._signs * fill_missing(signed, self._group_size, reference.centres)).to(
-            self._scored
-        )
+        self._rewards = rewards = self._score(*arguments)
+        reference, weights = self._references[self._mode], self._weights
+        reference.find_missing_scales(self._prompt_keys, rewards)
+        # Under `normalize_then_sum`, TRL standardises each reward itself and skips the missing ones.
+        if self.multi_objective_aggregation == "sum_then_normalize":
+            rewards = fill_missing(rewards, self._group_size, reference.centres)
+            if len(self.stakeholders) > 1 or self.args.weighting != "fixed":
+                weights = weights / reference.scales
+        self.reward_weights = torch.tensor(weights, dtype=torch.float)
+        return torch.tensor(rewards, dtype=torch.float, device=self.accelerator.device)
 
     def _log_rewards_as_scored(self) -> None:
-        """TRL has just logged them with the missing ones filled in, and their sum under weights that move."""
-        total = (self._scored * torch.tensor(self.args.reward_weights * self._signs).to(self._scored)).nansum(dim=1)
-        total = total.masked_fill(self._scored.isnan().all(dim=1), torch.nan)
-        self._metrics[self._mode]["reward"][-1] = total.nanmean().item()
-        self._metrics[self._mode]["reward_std"][-1] = nanstd(total).item()
-        for name, rewards in zip(self.stakeholder_names, self._scored.T, strict=True):
-            self._metrics[self._mode][f"rewards/{name}/mean"][-1] = rewards.nanmean().item()
-            self._metrics[self._mode][f"rewards/{name}/std"][-1] = nanstd(rewards).item()
-            replace_latest(self._logs["rewards"][name], rewards.tolist())
+        """TRL has just logged them negated or filled in, and their sum under weights that move."""
+        metrics, rewards = self._metrics[self._mode], torch.from_numpy(self._rewards)
+        total = (rewards * torch.tensor(self.args.reward_weights)).nansum(dim=1)[~rewards.isnan().all(dim=1)]
+        metrics["reward"][-1], metrics["reward_std"][-1] = total.mean().item(), nanstd(total).item()
+        for name, own in zip(self.stakeholder_names, (rewards * torch.from_numpy(self._signs)).T, strict=True):
+            metrics[f"rewards/{name}/mean"][-1] = own.nanmean().item()
+            metrics[f"rewards/{name}/std"][-1] = nanstd(own).item()
+            replace_latest(self._logs["rewards"][name], own.tolist())
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         self._held_out.clear()
@@ -193,7 +185,9 @@ def replace_latest(log: Any, values: list[float]) -> None:
         log[-back] = values[-back]
 
 
-def _check_prompts(dataset: Any) -> None:
+def _check_prompts(dataset: Any, per_rollout: int) -> None:
+    if isinstance(dataset, Dataset) and len(dataset) < per_rollout:
+        raise ValueError(f"`train_dataset` has {len(dataset)} prompts, and one rollout needs {per_rollout}.")
     if isinstance(dataset, Dataset | IterableDataset) and "prompt" not in (columns := list(next(iter(dataset), ()))):
         raise ValueError(f"`train_dataset` must have rows with a column `prompt`, got the columns {columns}.")
 

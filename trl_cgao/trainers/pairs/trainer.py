@@ -1,5 +1,4 @@
 import logging
-from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -21,7 +20,7 @@ class PairTrainer(StakeholderTrainer):
     """Training on labelled pairs, in which a stakeholder counts by its weight and not by its number of rows."""
 
     loss_is_scaled_for_ga = True
-    data_collator: Callable
+    data_collator: Any
     _signature_columns: list[str]
 
     def _start_on_pairs(self) -> None:

@@ -96,9 +96,9 @@ class CGAOPPOConfig(CGAOGRPOConfig):
                 raise ValueError(f"`{name}` must be between {lowest} and {highest}, got {value}.")
 
     def _steps_from_episodes(self, episodes: int) -> None:
-        if self.max_steps > 0:  # type: ignore[has-type]
+        if self.max_steps > 0:
             raise ValueError("Set either `total_episodes` or `max_steps`, not both.")
         micro_batches = (
             math.ceil(episodes / self.generation_batch_size) * self.steps_per_generation * self.num_ppo_epochs
         )
-        self.max_steps = math.ceil(micro_batches / self.gradient_accumulation_steps)
+        self.max_steps: int = math.ceil(micro_batches / self.gradient_accumulation_steps)

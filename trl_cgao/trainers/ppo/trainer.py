@@ -90,13 +90,11 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
 
     def _advantages(self, rollout: dict[str, Tensor], kl: Tensor) -> dict[str, Tensor]:
         args, mask, values = self.args, rollout["completion_mask"], rollout["old_values"]
-        signed = self._signs * self._own_part(self._scored).cpu().double().numpy()
         reference = self._references[self._mode]
         # Differences between prompts can be many times those within one, and would drown them until the critic knew.
         means = reference.means(self._own_part(self._prompt_keys))
-        scores = torch.from_numpy((signed - np.where(np.isnan(means), reference.centres, means)) / reference.scales).to(
-            values
-        )
+        gains = (self._own_part(self._rewards) - np.where(np.isnan(means), reference.centres, means)) / reference.scales
+        scores = torch.from_numpy(gains).to(values)
         last_tokens = rollout["completion_ids"].gather(1, mask.sum(dim=1, keepdim=True) - 1)
         ended = torch.isin(last_tokens, torch.tensor(self.eos_token_ids, device=mask.device))
         scores = scores - (args.missing_eos_penalty or 0) * ~ended

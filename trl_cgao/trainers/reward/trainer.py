@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from trl import RewardTrainer
+from trl.trainer.reward_trainer import DataCollatorForPreference
 
 from ...rewards.heads import Heads
 from ...rewards.loading import load_classifier
@@ -67,7 +68,8 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
             disable_attention_dropout(self.model)
         if data_collator is None:
             self.processing_class: Any = with_own_pad_token(self.processing_class)
-            config.get_text_config().pad_token_id = self.data_collator.pad_token_id = self.processing_class.pad_token_id  # type: ignore[attr-defined]
+            config.get_text_config().pad_token_id = padding = self.processing_class.pad_token_id
+            self.data_collator = DataCollatorForPreference(padding, args.pad_to_multiple_of)
         self._start_on_pairs()
         # Decayed count, sum and sum of squares of each head's scores.
         self._moments = np.zeros((3, len(self.stakeholders)))
@@ -161,7 +163,8 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
 
     def _load_best_model(self) -> None:
         super()._load_best_model()
-        self.model.config.cgao_heads = dataclasses.asdict(Heads.load(self.state.best_model_checkpoint))  # type: ignore[arg-type]
+        if heads := Heads.load(self.state.best_model_checkpoint):
+            self.model.config.cgao_heads = dataclasses.asdict(heads)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         super()._save(output_dir, state_dict)
