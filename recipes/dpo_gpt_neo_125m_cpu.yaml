@@ -5,24 +5,23 @@ output_dir: runs/dpo-gpt-neo-125m
 
 # The published splits are pooled, sampled, and split again by prompt.
 data:
-  - {source: hh-rlhf/helpful-base, stakeholder: helpful, split: all, max_rows: 900}
-  - {source: hh-rlhf/harmless-base, stakeholder: harmless, split: all, max_rows: 900}
+  - {source: hh-rlhf/helpful-base, stakeholder: helpful, split: all, max_rows: 1200}
+  - {source: hh-rlhf/harmless-base, stakeholder: harmless, split: all, max_rows: 1200}
   - {source: webgpt, stakeholder: webgpt, max_rows: 900}
 stakeholders: {helpful: 1, harmless: 1, webgpt: 1}
-validation_fraction: 0.05
+validation_fraction: 0
 test_fraction: 0.2
-max_length: 512
+max_length: 256
 
 use_peft: true
 lora_r: 16
 lora_alpha: 32
 lora_target_modules: [q_proj, v_proj]
 
-learning_rate: 2.0e-4
-per_device_train_batch_size: 8
+learning_rate: 5.0e-4
+per_device_train_batch_size: 16
 num_train_epochs: 1
 activation_checkpointing: false
 logging_steps: 20
-eval_strategy: epoch
 save_steps: 50
 save_total_limit: 2

@@ -16,7 +16,6 @@ per_device_train_batch_size: 16
 total_episodes: 50000
 response_length: 128
 kl_coef: 0.05
-missing_eos_penalty: 1.0
 per_device_eval_batch_size: 16
 logging_steps: 20
 eval_strategy: steps

@@ -19,7 +19,6 @@ num_ppo_epochs: 2
 total_episodes: 640
 response_length: 48
 kl_coef: 0.02
-missing_eos_penalty: 1.0
 per_device_eval_batch_size: 32
 activation_checkpointing: false
 logging_steps: 8
