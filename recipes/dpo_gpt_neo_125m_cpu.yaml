@@ -1,4 +1,4 @@
-# DPO for three stakeholders, sized for two CPU cores. The figures to expect are in docs/dpo.md.
+# DPO for three stakeholders, sized for two CPU cores.
 #   accelerate launch -m trl_cgao dpo --config recipes/dpo_gpt_neo_125m_cpu.yaml
 model_name_or_path: EleutherAI/gpt-neo-125m
 output_dir: runs/dpo-gpt-neo-125m

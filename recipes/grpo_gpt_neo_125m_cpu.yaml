@@ -1,5 +1,10 @@
 # GRPO for three stakeholders, sized for two CPU cores. Run the SFT and reward recipes first.
 #   accelerate launch -m trl_cgao grpo --config recipes/grpo_gpt_neo_125m_cpu.yaml
+# Expect 7 minutes and these held-out gains, in standard deviations of the rewards that it trains on:
+#                 helpful        harmless       webgpt
+#   gain          +0.04 ± 0.09   +0.29 ± 0.10   +0.21 ± 0.08
+#   mean weight   0.35           0.54           0.11
+# Measured once on 2 AMD EPYC cores, with local slices of the data sets.
 model_name_or_path: runs/sft-gpt-neo-125m
 reward_model: runs/reward-gpt-neo-125m
 output_dir: runs/grpo-gpt-neo-125m

@@ -1,5 +1,10 @@
 # One reward model with three heads, sized for two CPU cores.
 #   accelerate launch -m trl_cgao reward --config recipes/reward_gpt_neo_125m_cpu.yaml
+# Expect 6 minutes and these held-out figures, in which an accuracy has a standard error of 3 to 4 points:
+#                       helpful   harmless   webgpt
+#   accuracy            62.6%     58.3%      62.4%
+#   calibration error   0.064     0.051      0.075
+# Measured once on 2 AMD EPYC cores, with local slices of the data sets.
 model_name_or_path: EleutherAI/gpt-neo-125m
 output_dir: runs/reward-gpt-neo-125m
 
