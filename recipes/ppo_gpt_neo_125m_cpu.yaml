@@ -1,5 +1,11 @@
 # PPO for three stakeholders, sized for two CPU cores. Run the SFT and reward recipes first.
 #   accelerate launch -m trl_cgao ppo --config recipes/ppo_gpt_neo_125m_cpu.yaml
+# Expect 7 minutes and these held-out gains, in standard deviations of the rewards that it trains on:
+#                 helpful        harmless       webgpt
+#   gain          +0.38 ± 0.08   -0.22 ± 0.09   +0.44 ± 0.08
+#   mean weight   0.32           0.48           0.20
+# Harmless opposes the other two almost exactly here, so the gains swing around 0 and the run can end on either side.
+# Measured once on 2 AMD EPYC cores, with local slices of the data sets.
 model_name_or_path: runs/sft-gpt-neo-125m
 reward_model: runs/reward-gpt-neo-125m
 output_dir: runs/ppo-gpt-neo-125m
