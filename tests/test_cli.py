@@ -96,6 +96,7 @@ def test_the_recipes_run_in_order_on_the_real_data_with_a_tiny_model(size, tiny_
         command, recipe = path.stem.partition("_")[0], yaml.safe_load(path.read_text())
         sources = [source if isinstance(source, dict) else {"source": source} for source in recipe["data"]]
         small = {"data": json.dumps([source | {"max_rows": 40} for source in sources]), "data_root": real_data}
+        small |= {"validation_fraction": 0.1}
         small |= {"total_episodes": 16} if command == "ppo" else {"max_steps": 2}
         if command in ("sft", "reward", "dpo"):
             small["model_name_or_path"] = tiny_neo

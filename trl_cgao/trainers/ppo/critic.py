@@ -14,12 +14,12 @@ CRITIC = "value_heads"
 
 @dataclass
 class ActorCriticOutput(ModelOutput):
-    """DDP follows only declared fields. `values` is (R, T − 1, n): the value of the state before each label."""
+    """DDP follows only declared fields. `state_values` (R, T − 1, n) are those of the states before the labels."""
 
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
     aux_loss: Tensor | None = None
-    values: Tensor | None = None
+    state_values: Tensor | None = None
 
 
 def add_critic(model: nn.Module, n: int) -> nn.Linear:

@@ -50,7 +50,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         if self._values is None:
             return super()._forward(model, *args, **kwargs)
         output = super()._forward(partial(model, with_values=True), *args, **kwargs)
-        self._values.append(output.values)
+        self._values.append(output.state_values)
         return output
 
     def _take_values(self, length: int) -> Tensor:
