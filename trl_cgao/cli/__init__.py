@@ -11,6 +11,9 @@ COMMANDS = {
     "reward": "Train a reward model with one head for each stakeholder.",
     "ppo": "Train for several stakeholders' rewards with PPO.",
     "grpo": "Train for several stakeholders' rewards with GRPO.",
+    "evaluate": "Measure on held-out data what each stakeholder gets from some models, and what it cost them.",
+    "report": "Write one HTML page about runs, evaluations or a sweep.",
+    "sweep": "Train under a range of entitlements, and plot the Pareto frontier.",
 }
 
 

@@ -1,16 +1,16 @@
 """What a multi-stakeholder reward model saves beside its weights."""
 
-import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from transformers.utils import cached_file
 
+from ..records import read_record, write_record
+
 # What transformers calls a classifier's output layers.
 HEAD_NAMES = {"score", "classifier", "classification_head"}
 HEADS_FILE = "cgao_reward.json"
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,11 @@ class Heads:
     knows_unfinished: bool
 
     def save(self, folder: str | os.PathLike) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=1, ensure_ascii=False)
-        Path(folder, HEADS_FILE).write_text(text + "\n", encoding="utf-8")
+        write_record(asdict(self), Path(folder, HEADS_FILE))
 
     @classmethod
     def load(cls, name: str) -> "Heads | None":
         """The heads of the model in a folder or on the hub, or None if it is not one of ours."""
         if (file := cached_file(name, HEADS_FILE, _raise_exceptions_for_missing_entries=False)) is None:
             return None
-        saved = json.loads(Path(file).read_text(encoding="utf-8"))
-        if (version := saved.pop("format_version")) > FORMAT_VERSION:
-            raise ValueError(f"{file} has format version {version}. Upgrade trl_cgao to read it.")
-        return cls(**saved)
+        return cls(**{name: value for name, value in read_record(file).items() if name != "format_version"})

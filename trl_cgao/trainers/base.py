@@ -15,12 +15,11 @@ from safetensors.numpy import save_file
 from transformers import Trainer
 
 from ..forward import enable_packing, packing_obstacle
+from ..records import FORMAT_VERSION, RUN_FILE, check_version, write_record
 from ..stakeholder import Stakeholder
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-RECORD_FILE = "cgao_run.json"
 STATE_FILE = "cgao_state.safetensors"
 
 
@@ -56,10 +55,7 @@ class StakeholderTrainer(Trainer):
     def save_record(self, output_dir: str | None = None) -> None:
         """Write `record()` as JSON. `save_model` does so too."""
         if self.args.should_save:
-            # JSON has no NaN or infinity, which the gradient norm of a skipped step can be.
-            record = json.loads(json.dumps(self.record(), default=float), parse_constant=lambda _: None)
-            text = json.dumps(record, indent=1, ensure_ascii=False)
-            Path(output_dir or self.args.output_dir, RECORD_FILE).write_text(text + "\n", encoding="utf-8")
+            write_record(self.record(), Path(output_dir or self.args.output_dir, RUN_FILE))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         # Under autocast, PEFT would copy each adapter's input to float32 only to have it cast back.
@@ -155,8 +151,7 @@ class StakeholderTrainer(Trainer):
         with safe_open(file, "numpy") as saved:
             version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])
             state = saved.get_tensors()
-        if version > FORMAT_VERSION:
-            raise ValueError(f"{file} has format version {version}. Upgrade trl_cgao to read it.")
+        check_version(version, file)
         if set(names) != set(self.stakeholder_names) or (self._has_heads and names != self.stakeholder_names):
             raise ValueError(f"{checkpoint} was trained for {names}, not for {self.stakeholder_names}.")
         if state.keys() != self._resumable_state().keys():

@@ -1,0 +1,42 @@
+"""The JSON files that runs, evaluations and sweeps leave behind."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+RUN_FILE = "cgao_run.json"
+EVALUATION_FILE = "cgao_evaluation.json"
+SWEEP_FILE = "cgao_sweep.json"
+REPORT_FILE = "cgao_report.html"
+
+Record = dict[str, Any]
+
+
+def write_record(record: Record, file: str | os.PathLike) -> None:
+    # JSON has no NaN or infinity, which the gradient norm of a skipped step can be.
+    finite = json.loads(json.dumps(record, default=float), parse_constant=lambda _: None)
+    write_whole(json.dumps({"format_version": FORMAT_VERSION} | finite, indent=1, ensure_ascii=False) + "\n", file)
+
+
+def read_record(file: str | os.PathLike) -> Record:
+    try:
+        record = json.loads(Path(file).read_bytes())
+        version = record["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} is not a record of trl_cgao: {error!r}.") from error
+    check_version(version, file)
+    return record
+
+
+def check_version(version: int, file: str | os.PathLike) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{file} has format version {version}. Upgrade trl_cgao to read it.")
+
+
+def write_whole(text: str, file: str | os.PathLike) -> None:
+    """An interrupted write leaves the earlier file as it was."""
+    unfinished = Path(f"{file}.part")
+    unfinished.write_text(text, encoding="utf-8")
+    unfinished.replace(file)
