@@ -19,6 +19,13 @@ def one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def no_failed_report(caplog):
+    """Training only logs a report that fails, so as not to lose the model."""
+    yield
+    assert not [record.exc_info for record in caplog.get_records("call") if "report failed" in record.message]
+
+
 @pytest.fixture(scope="session")
 def tiny_neo(tmp_path_factory):
     from tiny import save_tiny_model

@@ -139,4 +139,4 @@ def test_help(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([command, "--help"])
     assert stop.value.code == 0
-    assert "--output_dir" in capsys.readouterr().out
+    assert COMMANDS[command][:40] in capsys.readouterr().out

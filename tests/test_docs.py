@@ -8,7 +8,7 @@ from tiny import random_pairs
 
 DOCS = Path(__file__).parents[1] / "docs"
 # Later pages use what earlier ones saved.
-PAGES = ["method.md", "dpo.md", "rewards.md", "online.md"]
+PAGES = ["method.md", "dpo.md", "rewards.md", "online.md", "guarantees.md", "optimisation.md", "evaluation.md"]
 
 
 def examples(page):

@@ -9,7 +9,18 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import IA3Config
-from tiny import ADAM, dpo_trainer, labelled_pairs, logged, lora, random_pairs, relative_error, trainable, update_of
+from tiny import (
+    ADAM,
+    dpo_trainer,
+    labelled_pairs,
+    logged,
+    lora,
+    random_pairs,
+    relative_error,
+    tastes,
+    trainable,
+    update_of,
+)
 from trl import DPOConfig
 
 from trl_cgao import CGAODPOConfig, CGAODPOTrainer, Stakeholder
@@ -19,25 +30,17 @@ def weights_of(trainer):
     return np.array([logged(trainer, f"cgao/weight/{name}") for name in trainer.stakeholder_names]).T
 
 
-def tastes(count, seed=0):
-    """Three allies like `x` and a dissenter dislikes it. Each side also likes a letter that the other ignores."""
-    rng, rows = random.Random(seed), []
-    likes = {"a": (3, 1, 0), "b": (3, 1, 0), "c": (3, 1, 0), "dissenter": (-3, 0, 2)}
-    for row in random_pairs(count, seed, prompt_length=(2, 4)):
-        first, second = (np.array([kind >> bit & 1 for bit in range(3)]) for kind in rng.sample(range(8), 2))
-        chosen, rejected = (
-            "".join(pair[has] for pair, has in zip(["ox", "py", "qz"], kind, strict=True)) for kind in (first, second)
-        )
-        labels = {name: float(np.sign((first - second) @ taste) + 1) / 2 for name, taste in likes.items()}
-        rows.append(row | {"chosen": chosen, "rejected": rejected, "preferences": labels})
-    return rows
-
-
 def test_the_dissenter_gains_by_default_and_loses_under_uniform_weights(tiny_neo, tmp_path):
     gains = {}
     for weighting in ("cgao", "fixed"):
         trainer = dpo_trainer(
-            tiny_neo, tastes(1440), tmp_path, weighting=weighting, per_device_train_batch_size=16, beta=0.5, **ADAM
+            tiny_neo,
+            tastes(1440),
+            tmp_path,
+            weighting=weighting,
+            per_device_train_batch_size=16,
+            beta=0.5,
+            **ADAM,
         )
         trainer.train()
         gains[weighting] = trainer.evaluate(Dataset.from_list(tastes(200, seed=1)))

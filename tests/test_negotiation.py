@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 
 from trl_cgao import negotiate
-from trl_cgao.negotiation import step_game
+from trl_cgao.negotiation import StepGame
 from trl_cgao.negotiation.options import WEIGHTINGS
 
 every_weighting = pytest.mark.parametrize("weighting", WEIGHTINGS)
@@ -95,7 +95,7 @@ def test_nash_weights_solve_the_bargaining_equation_whatever_the_gains():
 
 def test_independent_equals_add_up_allies_gain_and_opponents_lose():
     def surplus(cosine):
-        game = step_game(np.array([[1, cosine], [cosine, 1]]), np.array([0.5, 0.5]), 1.0)
+        game = StepGame(np.array([[1, cosine], [cosine, 1]]), np.array([0.5, 0.5]), 1.0)
         return game.value([0, 1]) - game.value([0]) - game.value([1])
 
     assert surplus(0) == pytest.approx(0)
@@ -108,7 +108,7 @@ def test_a_coalition_is_worth_its_best_step_less_its_members_losses():
     step = w @ DIRECTIONS / np.linalg.norm(w @ DIRECTIONS)
     gains = w * (DIRECTIONS @ step)
     assert gains[2] < 0
-    assert step_game(AGREEMENT, w, 3.0).value(range(3)) == pytest.approx(gains.sum() + 3 * gains[2])
+    assert StepGame(AGREEMENT, w, 3.0).value(range(3)) == pytest.approx(gains.sum() + 3 * gains[2])
 
 
 def test_allies_form_a_coalition_and_voting_blends_the_shares():

@@ -126,7 +126,7 @@ def test_gains_are_against_the_reference_on_the_same_prompt():
     keys, rewards = [1, 1, 2, 2], np.array([[2, 5, 1], [4, 5, np.nan], [103, 5, 7], [103, 9, 7]])
     reference.find_missing_scales(keys, rewards)
     assert reference.scales[:2] == pytest.approx([2**0.5, 2])
-    counts, gains, pulls = reference.measure(keys, rewards, group_size=2)
+    counts, gains, pulls, _ = reference.measure(keys, rewards, group_size=2, earlier=np.zeros(3))
     assert counts.tolist() == [4, 4, 1]
     assert (gains / counts)[:2] == pytest.approx([2 / 2**0.5, 0.5])
     np.testing.assert_allclose(pulls, [[-(0.5**0.5), 0.5**0.5, 0, 0], [0, 0, -1, 1], [0, 0, 0, 0]], atol=1e-12)
@@ -143,6 +143,7 @@ def test_all_four_gain_by_default_and_the_dissenter_loses_under_uniform_weights(
         "per_device_train_batch_size": 32,
         "per_device_eval_batch_size": 64,
         "temperature": 1.0,
+        "lr_scheduler_type": "linear",
         "length": 4,
     }
     gains = {}
@@ -202,7 +203,7 @@ def test_an_sft_adapter_is_the_reference_even_without_a_kl_term(tiny_neo, tmp_pa
     ids = torch.tensor([[5, 6, 7]])
     start = model(ids).logits
     (trainer := online_trainer(method, model, tmp_path, lower, peft=False)).train()
-    reference, context = trainer._as_reference()
+    reference, context = trainer.as_reference()
     with context:
         torch.testing.assert_close(reference(ids).logits, start)
     assert relative_error(model(ids).logits.detach(), start.detach()) > 1e-3

@@ -153,7 +153,7 @@ def test_total_episodes_sets_the_number_of_steps(tmp_path):
         ({"scale_rewards": "batch"}, "cannot honour `scale_rewards"),
         ({"mask_truncated_completions": True}, "`missing_eos_penalty`"),
         ({"sync_ref_model": True}, "fixed reference"),
-        ({"lam": 1.5}, "`lam` must be between 0 and 1"),
+        ({"lam": 1.5}, "`lam` .* at least 0 and at most 1"),
     ],
 )
 def test_options_that_ppo_cannot_honour_are_refused(tmp_path, options, message):

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 import trl
 from datasets import Dataset
@@ -79,6 +80,20 @@ def labelled_pairs(count, seed=0):
         }
         for row in random_pairs(count, seed)
     ]
+
+
+def tastes(count, seed=0):
+    """Three allies like `x` and a dissenter dislikes it. Each side also likes a letter that the other ignores."""
+    rng, rows = random.Random(seed), []
+    likes = {"a": (3, 1, 0), "b": (3, 1, 0), "c": (3, 1, 0), "dissenter": (-3, 0, 2)}
+    for row in random_pairs(count, seed, prompt_length=(2, 4)):
+        first, second = (np.array([kind >> bit & 1 for bit in range(3)]) for kind in rng.sample(range(8), 2))
+        chosen, rejected = (
+            "".join(pair[has] for pair, has in zip(["ox", "py", "qz"], kind, strict=True)) for kind in (first, second)
+        )
+        labels = {name: float(np.sign((first - second) @ taste) + 1) / 2 for name, taste in likes.items()}
+        rows.append(row | {"chosen": chosen, "rejected": rejected, "preferences": labels})
+    return rows
 
 
 def lora(**options):

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .data import load_preferences, split_by_prompt
+    from .evaluation import evaluate
     from .negotiation import negotiate
+    from .report import write_report
     from .rewards import Classifier, Principle, RewardModel
     from .stakeholder import Stakeholder
     from .trainers import (
@@ -32,15 +34,19 @@ __all__ = [
     "Principle",
     "RewardModel",
     "Stakeholder",
+    "evaluate",
     "load_preferences",
     "negotiate",
     "split_by_prompt",
+    "write_report",
 ]
 
 # Imported on first use, so that the maths and `--help` do not wait for torch. Other names are trainers.
 _MODULES = {
     "Stakeholder": "stakeholder",
+    "evaluate": "evaluation",
     "negotiate": "negotiation",
+    "write_report": "report",
     **dict.fromkeys(["load_preferences", "split_by_prompt"], "data"),
     **dict.fromkeys(["Classifier", "Principle", "RewardModel"], "rewards"),
 }

@@ -14,10 +14,13 @@ REPORT_FILE = "cgao_report.html"
 Record = dict[str, Any]
 
 
-def write_record(record: Record, file: str | os.PathLike) -> None:
+def write_record(record: Record, file: str | os.PathLike) -> Record:
+    """Returns the record as it will be read back."""
     # JSON has no NaN or infinity, which the gradient norm of a skipped step can be.
-    finite = json.loads(json.dumps(record, default=float), parse_constant=lambda _: None)
-    write_whole(json.dumps({"format_version": FORMAT_VERSION} | finite, indent=1, ensure_ascii=False) + "\n", file)
+    text = json.dumps({"format_version": FORMAT_VERSION} | record, default=float)
+    saved = json.loads(text, parse_constant=lambda _: None)
+    write_whole(json.dumps(saved, indent=1, ensure_ascii=False) + "\n", file)
+    return saved
 
 
 def read_record(file: str | os.PathLike) -> Record:
@@ -26,17 +29,18 @@ def read_record(file: str | os.PathLike) -> Record:
         version = record["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is not a record of trl_cgao: {error!r}.") from error
-    check_version(version, file)
+    check_version(version, FORMAT_VERSION, file)
     return record
 
 
-def check_version(version: int, file: str | os.PathLike) -> None:
-    if version > FORMAT_VERSION:
+def check_version(version: int, newest: int, file: str | os.PathLike) -> None:
+    if version > newest:
         raise ValueError(f"{file} has format version {version}. Upgrade trl_cgao to read it.")
 
 
 def write_whole(text: str, file: str | os.PathLike) -> None:
     """An interrupted write leaves the earlier file as it was."""
     unfinished = Path(f"{file}.part")
+    unfinished.parent.mkdir(parents=True, exist_ok=True)
     unfinished.write_text(text, encoding="utf-8")
     unfinished.replace(file)

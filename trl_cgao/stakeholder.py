@@ -1,11 +1,11 @@
 """Who the model is trained for."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
+
+from .checks import is_number
 
 
 @dataclass(frozen=True)
@@ -16,24 +16,32 @@ class Stakeholder:
         name: The name under which it appears in the data, the logs and the record.
         entitlement: Its claim beside the others'. Only the ratios matter. With 0 it is measured but not trained for.
         reward: For PPO and GRPO: a hub name, a folder, a model, a function, a `Classifier` or a `Principle`.
+            Of a list of those, the median counts.
         cost: Whether a lower `reward` is better.
+        min_gain: A guarantee, in the units of `cgao/gain`. Its weight is raised for as long as it gains less.
     """
 
     name: str
     entitlement: float = 1.0
     reward: Any = None
     cost: bool = False
+    min_gain: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise ValueError(f"A stakeholder's `name` must be non-empty text, got {self.name!r}.")
         if not isinstance(self.cost, bool):
             raise ValueError(f"The `cost` of {self.name!r} must be true or false, got {self.cost!r}.")
-        is_number = isinstance(self.entitlement, Real) and not isinstance(self.entitlement, bool)
-        if not (is_number and math.isfinite(self.entitlement) and self.entitlement >= 0):
+        if not (is_number(self.entitlement) and self.entitlement >= 0):
             raise ValueError(
                 f"The `entitlement` of {self.name!r} must be a finite number, at least 0, got {self.entitlement!r}."
             )
+        if self.min_gain is not None and not is_number(self.min_gain):
+            raise ValueError(f"The `min_gain` of {self.name!r} must be a finite number, got {self.min_gain!r}.")
+
+    @property
+    def is_trained_for(self) -> bool:
+        return self.entitlement > 0 or self.min_gain is not None
 
 
 Stakeholders = Iterable[Stakeholder | str] | Mapping[str, float]

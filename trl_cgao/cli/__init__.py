@@ -32,6 +32,6 @@ def main(argv: list[str] | None = None) -> None:
     command = import_module(f".{name}", __name__)
     try:
         job = command.prepare(argv[1:])
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ModuleNotFoundError) as error:
         parser.exit(2, f"trl-cgao {name}: error: {error}\n")
     job()

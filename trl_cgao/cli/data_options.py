@@ -2,14 +2,15 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 from datasets import Dataset
 
-from ..data.load import as_dataset, as_table, check_keys, read_preferences
+from ..checks import check_keys
+from ..data.load import as_dataset, as_table, read_preferences
 from ..data.prompts import read_prompts
 from ..data.rows import DEFAULT_STAKEHOLDER, Row, number
 from ..data.splits import prompt_lot, split_by_prompt
@@ -19,6 +20,7 @@ from ..stakeholder import Stakeholder, as_stakeholders
 Splits = dict[str, Dataset]
 # For each source, its dropped rows by reason.
 Dropped = dict[str, dict[str, int]]
+_REMEMBERED_PROMPTS = 128
 
 
 @dataclass
@@ -38,7 +40,10 @@ class DataOptions:
     )
     stakeholders: str | None = field(
         default=None,
-        metadata={"help": "A mapping from names to entitlements. By default everyone in the data, as equals."},
+        metadata={
+            "help": "Maps names to entitlements, or to mappings with `entitlement` and `min_gain`. By default "
+            "everyone in the data, as equals."
+        },
     )
     validation_fraction: float = field(default=0.05, metadata={"help": "Prompts held out for use during training."})
     test_fraction: float = field(default=0.05, metadata={"help": "Prompts held out for the final figures."})
@@ -53,10 +58,11 @@ class DataOptions:
         return None if given is None else as_stakeholders(given)
 
     def stakeholder(self, name: str, settings: Any) -> Stakeholder:
-        if isinstance(settings, str):
-            # YAML reads 1e-1 as text.
-            settings = number(settings, f"The `entitlement` of {name!r}")
-        return Stakeholder(name, settings)
+        settings = settings if isinstance(settings, dict) else {"entitlement": settings}
+        check_keys(f"stakeholders.{name}", settings, ["entitlement", "min_gain"])
+        # YAML reads 1e-1 as text.
+        numbers = {k: number(v, f"The `{k}` of {name!r}") for k, v in settings.items() if isinstance(v, str)}
+        return Stakeholder(name, **settings | numbers)
 
     def load_pairs(self) -> tuple[Splits, Dropped]:
         rows, dropped = self._read(read_preferences)
@@ -68,11 +74,25 @@ class DataOptions:
         rows, dropped = self._read(read_prompts)
         return self._split(as_table(rows)), dropped
 
+    def describe_split(self, train: Dataset) -> dict[str, Any]:
+        """Lets `evaluate` recognise the training data by some of its prompts' hashes, and find its test split."""
+        sample = train.select(range(0, len(train), -(-len(train) // _REMEMBERED_PROMPTS)))
+        lots = sorted({prompt_lot(row, self.split_seed) for row in sample})
+        return {"seed": self.split_seed, "test_fraction": self.test_fraction, "training_lots": lots}
+
     def _read(self, reader: Callable) -> tuple[list[Row], Dropped]:
-        if not (sources := _structured("data", self.data)):
-            raise ValueError("`data` is required: a file, a folder, a data set's name, or a list of those.")
         rows: list[Row] = []
         dropped: Dropped = {}
+        for options, max_rows in list(self._sources(reader)):
+            kept, reasons = reader(**options)
+            rows += kept if max_rows is None else sorted(kept, key=lambda row: prompt_lot(row, "sample"))[:max_rows]
+            dropped[options["source"]] = dict(reasons + Counter(dropped.get(options["source"], {})))
+        return rows, dropped
+
+    def _sources(self, reader: Callable) -> Iterator[tuple[dict[str, Any], int | None]]:
+        """For each entry of `data`: the arguments of `reader`, and `max_rows`."""
+        if not (sources := _structured("data", self.data)):
+            raise ValueError("`data` is required: a file, a folder, a data set's name, or a list of those.")
         for source in sources if isinstance(sources, list) else [sources]:
             options = dict(source) if isinstance(source, dict) else {"source": str(source)}
             check_keys("data", options, [*inspect.signature(reader).parameters, "max_rows"])
@@ -81,10 +101,7 @@ class DataOptions:
             max_rows = options.pop("max_rows", None)
             if max_rows is not None and not (isinstance(max_rows, int) and max_rows > 0):
                 raise ValueError(f"`max_rows` must be a whole number above 0, got {max_rows!r}.")
-            kept, reasons = reader(**{"data_root": self.data_root} | options)
-            rows += kept if max_rows is None else sorted(kept, key=lambda row: prompt_lot(row, "sample"))[:max_rows]
-            dropped[options["source"]] = dict(reasons + Counter(dropped.get(options["source"], {})))
-        return rows, dropped
+            yield {"data_root": self.data_root} | options, max_rows
 
     def _split(self, dataset: Dataset) -> Splits:
         splits = split_by_prompt(dataset, self.validation_fraction, self.test_fraction, self.split_seed)

@@ -11,6 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from transformers import ProgressCallback, Trainer
 
+from ..records import REPORT_FILE
+from ..report import Result
+from ..report.page import METRICS
+
 
 class CompactProgress(ProgressCallback):
     """A progress bar, and one short line for each log instead of every metric."""
@@ -66,7 +70,26 @@ def print_results(record: Mapping[str, Any], metrics: Mapping[str, float], outpu
     }
     shown = {title: cells for title, cells in columns.items() if any(cells)}
     note = "Figures are on the test split; ± is one standard error." if metrics else "No prompt fell in the test split."
-    print_table(list(shown), map(list, zip(*shown.values(), strict=True)), f"{note} The model is in {output_dir}.")
+    caption = f"{note} The model and {REPORT_FILE} are in {output_dir}."
+    print_table(list(shown), map(list, zip(*shown.values(), strict=True)), caption)
+
+
+def print_evaluation(result: Result) -> None:
+    def figure(metrics: Mapping[str, Any], key: str) -> str:
+        value, *ends = [format(number, METRICS[key][1]) for number in metrics.get(key, {}).values()] or [""]
+        return f"{value} [{', '.join(ends)}]" if ends else value
+
+    for kind, section in result.sections.items():
+        own, overall = section["stakeholders"], section["overall"]
+        keys = [key for key in METRICS if any(key in metrics for metrics in own.values())]
+        rows = [[name, *(figure(metrics, key) for key in keys)] for name, metrics in own.items()]
+        caption = "\n".join(f"  {METRICS[key][0]}: {figure(overall, key)}" for key in METRICS if key in overall)
+        print_table([f"On {kind}", *(METRICS[key][0] for key in keys)], rows, caption)
+    model = result.evaluation or {}
+    costs = [model["costs"], model["reference_costs"]]
+    rows = [[METRICS[key][0], *(figure(own, key) for own in costs)] for key in METRICS if key in costs[0]]
+    caption = f"The figures above are of {result.name} beside {model['reference']}, with 95% intervals."
+    print_table(["Cost", "Model", "Reference"], rows, caption)
 
 
 def print_table(header: list[str], rows: Iterable[list[str]], caption: str) -> None:

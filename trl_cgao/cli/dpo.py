@@ -1,9 +1,12 @@
 """`trl-cgao dpo`"""
 
-from ..trainers import CGAODPOTrainer
+from ..trainers import CGAODPOConfig, CGAODPOTrainer
+from .data_options import DataOptions
 from .model_options import ModelOptions
-from .training import Job, prepare_on_pairs
+from .training import Job, prepare_training
+
+TRAINER, OPTIONS = CGAODPOTrainer, (DataOptions, ModelOptions, CGAODPOConfig)
 
 
 def prepare(argv: list[str]) -> Job:
-    return prepare_on_pairs("dpo", argv, CGAODPOTrainer, ModelOptions)
+    return prepare_training("dpo", argv, TRAINER, OPTIONS)

@@ -1,8 +1,12 @@
 """`trl-cgao grpo`"""
 
-from ..trainers import CGAOGRPOTrainer
-from .training import Job, prepare_on_prompts
+from ..trainers import CGAOGRPOConfig, CGAOGRPOTrainer
+from .model_options import ModelOptions
+from .reward_options import RewardOptions
+from .training import Job, prepare_training
+
+TRAINER, OPTIONS = CGAOGRPOTrainer, (RewardOptions, ModelOptions, CGAOGRPOConfig)
 
 
 def prepare(argv: list[str]) -> Job:
-    return prepare_on_prompts("grpo", argv, CGAOGRPOTrainer)
+    return prepare_training("grpo", argv, TRAINER, OPTIONS)

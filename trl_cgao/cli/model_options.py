@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accelerate import PartialState
-from peft import AutoPeftModelForCausalLM
-from transformers.utils import find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from ..forward import is_adapter, load_language_model
 from ..rewards.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -30,9 +29,9 @@ class ModelOptions(ModelConfig):
         """The arguments that give a TRL trainer this model. Sets `args.model_init_kwargs`."""
         if not (name := self.model_name_or_path):
             raise ValueError("`model_name_or_path` is required.")
-        is_adapter = find_adapter_config_file(name, revision=self.model_revision) is not None
+        continues = is_adapter(name, self.model_revision)
         # Small updates vanish in bfloat16 weights, so only frozen ones get that type.
-        frozen_in_bfloat16 = args.bf16 and (self.use_peft or is_adapter)
+        frozen_in_bfloat16 = args.bf16 and (self.use_peft or continues)
         loading = {
             "revision": self.model_revision,
             "trust_remote_code": args.trust_remote_code,
@@ -40,7 +39,7 @@ class ModelOptions(ModelConfig):
             "dtype": self.dtype or ("bfloat16" if frozen_in_bfloat16 else "float32"),
         } | (args.model_init_kwargs or {})
         quantization = get_quantization_config(self)
-        if not is_adapter:
+        if not continues:
             args.model_init_kwargs = loading
             return {"model": name, "peft_config": get_peft_config(self), "quantization_config": quantization}
         if quantization is not None:
@@ -56,4 +55,4 @@ class ModelOptions(ModelConfig):
         return {"model": model, "processing_class": tokenizer}
 
     def load_adapter(self, name: str, **loading: Any) -> Any:
-        return AutoPeftModelForCausalLM.from_pretrained(name, is_trainable=True, **loading)
+        return load_language_model(name, is_trainable=True, **loading)

@@ -1,18 +1,20 @@
 """Reading a recipe and the flags that override it."""
 
 import difflib
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import yaml
-from transformers.trainer_utils import get_last_checkpoint
 from trl import TrlParser
 
 from . import COMMANDS
 
 
 class _RecipeParser(TrlParser):
+    rewrite: Callable[[dict[str, Any]], dict[str, Any]]
+
     def set_defaults_with_config(self, **recipe: Any) -> list[str]:
         # A flag's aliases hold in a recipe too.
         names = {
@@ -21,20 +23,22 @@ class _RecipeParser(TrlParser):
             if action.nargs != 0
             for flag in action.option_strings
         }
-        recipe = {names.get(name, name): value for name, value in recipe.items()}
+        recipe = {names.get(name, name): value for name, value in self.rewrite(recipe).items()}
         # YAML reads a bare `no` as false.
         strategies = {name: "no" for name, value in recipe.items() if name.endswith("_strategy") and value is False}
         return super().set_defaults_with_config(**recipe | strategies)
 
 
-def parse_options(command: str, argv: list[str], *kinds: type) -> tuple[Any, ...]:
-    """One instance of each dataclass in `kinds`, from `--config FILE.yaml` and the other flags."""
-    parser = _RecipeParser(
-        kinds,
-        prog=f"trl-cgao {command}",
-        usage="%(prog)s [--config FILE.yaml] [--option value ...]",
-        description=COMMANDS[command],
-    )
+def parse_options(
+    command: str,
+    argv: list[str],
+    *kinds: type,
+    usage: str = "%(prog)s [--config FILE.yaml] [--option value ...]",
+    rewrite: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> tuple[Any, ...]:
+    """One instance of each dataclass in `kinds`, from `--config FILE.yaml` after `rewrite`, and the other flags."""
+    parser = _RecipeParser(kinds, prog=f"trl-cgao {command}", usage=usage, description=COMMANDS[command])
+    parser.rewrite = rewrite
     argv = [part for flag in argv for part in (flag.split("=", 1) if flag.startswith("--config=") else [flag])]
     if argv[-1:] == ["--config"]:
         raise ValueError("`--config` must be followed by a YAML file.")
@@ -54,10 +58,17 @@ def find_checkpoint(output_dir: str, given: str | bool | None) -> str | None:
     if str(given).lower() in ("none", "false"):
         return None
     if str(given).lower() == "true":
-        given = Path(output_dir).is_dir() and get_last_checkpoint(output_dir) or f"{output_dir}/checkpoint-*"
+        given = last_whole_checkpoint(output_dir) or f"{output_dir}/checkpoint-*"
     if not Path(str(given), "trainer_state.json").exists():
         raise ValueError(f"There is no whole checkpoint at {given} to resume from.")
     return str(given)
+
+
+def last_whole_checkpoint(output_dir: str | Path) -> str | None:
+    """The trainer's state is written last, so a checkpoint without it was cut short."""
+    whole = [state.parent for state in Path(output_dir).glob("checkpoint-*/trainer_state.json")]
+    steps = {int(step): folder for folder in whole if (step := folder.name.removeprefix("checkpoint-")).isdigit()}
+    return str(steps[max(steps)]) if steps else None
 
 
 def protect_earlier_run(output_dir: str, resume_from_checkpoint: str | None = None) -> None:
@@ -66,5 +77,5 @@ def protect_earlier_run(output_dir: str, resume_from_checkpoint: str | None = No
         return
     if any(Path(output_dir).glob("*model*.safetensors")):
         raise ValueError(f"{output_dir} already holds a trained model. Delete it, or choose another `--output_dir`.")
-    if last := get_last_checkpoint(output_dir):
+    if last := last_whole_checkpoint(output_dir):
         raise ValueError(f"{output_dir} holds an unfinished run. Continue it with `--resume_from_checkpoint {last}`.")

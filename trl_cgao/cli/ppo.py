@@ -1,8 +1,12 @@
 """`trl-cgao ppo`"""
 
-from ..trainers import CGAOPPOTrainer
-from .training import Job, prepare_on_prompts
+from ..trainers import CGAOPPOConfig, CGAOPPOTrainer
+from .model_options import ModelOptions
+from .reward_options import RewardOptions
+from .training import Job, prepare_training
+
+TRAINER, OPTIONS = CGAOPPOTrainer, (RewardOptions, ModelOptions, CGAOPPOConfig)
 
 
 def prepare(argv: list[str]) -> Job:
-    return prepare_on_prompts("ppo", argv, CGAOPPOTrainer)
+    return prepare_training("ppo", argv, TRAINER, OPTIONS)

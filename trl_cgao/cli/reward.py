@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..rewards.loading import load_classifier
-from ..trainers import CGAORewardTrainer
+from ..trainers import CGAORewardConfig, CGAORewardTrainer
+from .data_options import DataOptions
 from .model_options import ModelOptions
-from .training import Job, prepare_on_pairs
+from .training import Job, prepare_training
 
 
 @dataclass
@@ -18,4 +19,4 @@ class _RewardModelOptions(ModelOptions):
 
 
 def prepare(argv: list[str]) -> Job:
-    return prepare_on_pairs("reward", argv, CGAORewardTrainer, _RewardModelOptions)
+    return prepare_training("reward", argv, CGAORewardTrainer, (DataOptions, _RewardModelOptions, CGAORewardConfig))

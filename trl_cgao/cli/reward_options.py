@@ -5,13 +5,14 @@ import runpy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..data.load import check_keys
+from ..checks import check_keys
 from ..rewards import Classifier, Principle
 from ..rewards.sources import stakeholders_with_rewards
 from ..stakeholder import Stakeholder
 from .data_options import DataOptions
 
-_KINDS = {"reward": ["label"], "principle": ["judge"], "function": []}
+_KINDS = {"reward": ["label"], "principle": ["judge"], "function": [], "median": []}
+_CLAIMS = ("entitlement", "min_gain")
 
 
 @dataclass
@@ -31,22 +32,25 @@ class RewardOptions(DataOptions):
         """`settings` is an entitlement, or a mapping that also names the reward."""
         if not isinstance(settings, dict):
             return super().stakeholder(name, settings)
-        kind = next((kind for kind in _KINDS if kind in settings), None)
-        check_keys(
-            f"stakeholders.{name}", settings, ["entitlement", "cost", *([kind, *_KINDS[kind]] if kind else _KINDS)]
-        )
-        reward: Any = None
-        if kind == "reward":
-            reward = Classifier(settings["reward"], settings.get("label"))
-        elif kind == "principle":
-            if "judge" not in settings:
-                raise ValueError(f"The `principle` of {name!r} needs a `judge`: an instruction-tuned model.")
-            reward = Principle(settings["principle"], settings["judge"])
-        elif kind == "function":
-            reward = _find_function(settings["function"])
-        return replace(
-            super().stakeholder(name, settings.get("entitlement", 1.0)), reward=reward, cost=settings.get("cost", False)
-        )
+        reward = _reward(name, settings, [*_CLAIMS, "cost"])
+        claims = super().stakeholder(name, {key: settings[key] for key in _CLAIMS if key in settings})
+        return replace(claims, reward=reward, cost=settings.get("cost", False))
+
+
+def _reward(name: str, settings: dict[str, Any], other_keys: list[str]) -> Any:
+    kind = next((kind for kind in _KINDS if kind in settings), None)
+    check_keys(f"stakeholders.{name}", settings, [*other_keys, *([kind, *_KINDS[kind]] if kind else _KINDS)])
+    if kind == "reward":
+        return Classifier(settings["reward"], settings.get("label"))
+    if kind == "principle":
+        if "judge" not in settings:
+            raise ValueError(f"The `principle` of {name!r} needs a `judge`: an instruction-tuned model.")
+        return Principle(settings["principle"], settings["judge"])
+    if kind == "median":
+        if not isinstance(settings["median"], list):
+            raise ValueError(f"The `median` of {name!r} must be a list of rewards, got {settings['median']!r}.")
+        return [_reward(name, one if isinstance(one, dict) else {"reward": one}, []) for one in settings["median"]]
+    return _find_function(settings["function"]) if kind else None
 
 
 def _find_function(address: str) -> Any:

@@ -10,7 +10,7 @@ from trl import SFTConfig, SFTTrainer
 from ..data.rows import Row, labels_of
 from ..trainers.config import pick_hardware
 from .data_options import DataOptions
-from .display import show_compact_progress
+from .display import hide_set_up_bars, show_compact_progress
 from .model_options import ModelOptions
 from .training import Job, start
 
@@ -24,6 +24,7 @@ class _Config(SFTConfig):
 
 def prepare(argv: list[str]) -> Job:
     data, model, args = start("sft", argv, DataOptions, ModelOptions, _Config)
+    hide_set_up_bars()
     if data.stakeholders is not None:
         raise ValueError("`stakeholders` has no effect on SFT, which counts every row alike.")
     splits = DatasetDict(data.load_pairs()[0]).map(_preferred_reply, remove_columns=["chosen", "rejected"])

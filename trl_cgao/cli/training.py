@@ -1,13 +1,17 @@
 """The steps that the training commands share."""
 
+import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 
-from ..trainers.pairs.labels import find_stakeholders
+from ..evaluation.replies import sample_beside_reference
+from ..report import Result, summary
+from ..stakeholder import Stakeholder
+from ..trainers import CGAODPOTrainer
+from ..trainers.pairs.labels import count_labels, find_stakeholders
 from .data_options import DataOptions
 from .display import hide_set_up_bars, print_results, show_compact_progress
 from .model_options import ModelOptions
@@ -17,24 +21,15 @@ from .reward_options import RewardOptions
 Job = Callable[[], None]
 
 
-def prepare_on_pairs(command: str, argv: list[str], trainer_class: Any, model_options: type[ModelOptions]) -> Job:
-    data, model, args = start(command, argv, DataOptions, model_options, trainer_class._config_class)
-    listed = data.listed_stakeholders()
-    splits, dropped = data.load_pairs()
-    stakeholders = find_stakeholders(listed, splits["train"], splits)
-    return _job(
-        partial(trainer_class, args=args, stakeholders=stakeholders, **model.trainer_arguments(args)), splits, dropped
-    )
+def prepare_training(command: str, argv: list[str], trainer_class: Any, kinds: tuple[type, ...]) -> Job:
+    training = Training(trainer_class, *start(command, argv, *kinds))
+    trainer = training.trainer(training.stakeholders, training.args.output_dir, training.args.resume_from_checkpoint)
 
+    def run() -> None:
+        training.run(trainer)
+        trainer.end()
 
-def prepare_on_prompts(command: str, argv: list[str], trainer_class: Any) -> Job:
-    data, model, args = start(command, argv, RewardOptions, ModelOptions, trainer_class._config_class)
-    stakeholders = data.rewarded_stakeholders(args.reward_weights)
-    args.reward_weights = None
-    splits, dropped = data.load_prompts()
-    return _job(
-        partial(trainer_class, args=args, stakeholders=stakeholders, **model.trainer_arguments(args)), splits, dropped
-    )
+    return run
 
 
 def start(command: str, argv: list[str], *kinds: type) -> tuple[Any, ...]:
@@ -43,32 +38,66 @@ def start(command: str, argv: list[str], *kinds: type) -> tuple[Any, ...]:
     args = options[-1]
     args.resume_from_checkpoint = find_checkpoint(args.output_dir, args.resume_from_checkpoint)
     protect_earlier_run(args.output_dir, args.resume_from_checkpoint)
-    hide_set_up_bars()
     return options
+
+
+class Training:
+    """A recipe with its data read and checked, before any model loads."""
+
+    def __init__(self, trainer_class: Any, data: DataOptions, model: ModelOptions, args: Any) -> None:
+        self._trainer_class, self.data, self.model, self.args = trainer_class, data, model, args
+        hide_set_up_bars()
+        if isinstance(data, RewardOptions):
+            self.stakeholders = data.rewarded_stakeholders(args.reward_weights)
+            args.reward_weights = None
+            self.splits, self._dropped = data.load_prompts()
+        else:
+            listed = data.listed_stakeholders()
+            self.splits, self._dropped = data.load_pairs()
+            self.stakeholders = find_stakeholders(listed, self.splits["train"], self.splits)
+
+    def check_all_are_tested(self, names: list[str]) -> None:
+        if not isinstance(self.data, RewardOptions):
+            counts = count_labels(self.splits["test"], "test", names)
+            if missing := [name for name in names if not counts[name]]:
+                raise ValueError(f"The stakeholder {missing[0]!r} has no row in the test split. Raise `test_fraction`.")
+
+    def trainer(self, stakeholders: list[Stakeholder], output_dir: str, checkpoint: str | None) -> Any:
+        args = copy.copy(self.args)
+        args.output_dir, args.resume_from_checkpoint = output_dir, checkpoint
+        trainer = self._trainer_class(
+            args=args,
+            stakeholders=stakeholders,
+            train_dataset=self.splits["train"],
+            eval_dataset=self.splits.get("validation"),
+            **self.model.trainer_arguments(args),
+        )
+        forgets_reference = getattr(args, "precompute_ref_log_probs", False) and not is_peft_model(trainer.model)
+        if forgets_reference and "test" in self.splits:
+            raise ValueError(
+                "With full fine-tuning, `precompute_ref_log_probs` leaves no reference for the test split."
+            )
+        trainer.dropped_rows.update(self._dropped)
+        trainer.record_extras["split"] = self.data.describe_split(self.splits["train"])
+        return trainer
+
+    def run(self, trainer: Any) -> None:
+        metrics = train_and_test(trainer, self.splits.get("test"))
+        if trainer.is_world_process_zero():
+            print_results(record := trainer.record(), metrics, trainer.args.output_dir)
+            print(*summary([Result("", record)]), sep="\n")
 
 
 def train_and_test(trainer: Any, test: Dataset | None, save: bool = True) -> dict[str, float]:
     show_compact_progress(trainer)
+    trainer.reports = False
     trainer.train(trainer.args.resume_from_checkpoint)
     if save:
         trainer.save_model()
     metrics = {} if test is None else trainer.evaluate(test, metric_key_prefix="test")
+    if save and test is not None and isinstance(trainer, CGAODPOTrainer):
+        trainer.record_extras["samples"] = sample_beside_reference(trainer, test)
+    trainer.reports = True
     if save:
         trainer.save_record()
     return metrics
-
-
-def _job(build: Callable, splits: dict[str, Dataset], dropped: dict[str, dict[str, int]]) -> Job:
-    trainer = build(train_dataset=splits["train"], eval_dataset=splits.get("validation"))
-    forgets_reference = getattr(trainer.args, "precompute_ref_log_probs", False) and not is_peft_model(trainer.model)
-    if forgets_reference and "test" in splits:
-        raise ValueError("With full fine-tuning, `precompute_ref_log_probs` leaves no reference for the test split.")
-    trainer.dropped_rows.update(dropped)
-
-    def run() -> None:
-        metrics = train_and_test(trainer, splits.get("test"))
-        if trainer.is_world_process_zero():
-            print_results(trainer.record(), metrics, trainer.args.output_dir)
-        trainer.end()
-
-    return run

@@ -15,8 +15,9 @@ _TRL_EXTRAS = ("tools", "chat_template_kwargs")
 class Columns:
     """The names of a table's columns. A dot reaches into a nested record, as in `question.full_text`.
 
-    The last four map each stakeholder's name to its column, or columns. Without any of them, the labels are read from
-    `stakeholder` or `preferences`. A minus sign before a column of `scores` or `ratings` means that lower is better.
+    `probabilities`, `winners`, `scores` and `ratings` map each stakeholder's name to its column, or columns. Without
+    any of them, the labels are read from `stakeholder` or `preferences`. A minus sign before a column of `scores` or
+    `ratings` means that lower is better.
 
     Args:
         prompt: The prompt. If the table has no column `prompt`, the two replies are taken as whole dialogues.
@@ -25,6 +26,7 @@ class Columns:
         reply: The only reply, in a table of `ratings`.
         stakeholder: The name of the one who prefers the first reply.
         preferences: A mapping from names to the probability that the first reply is better.
+        group: The group that a row belongs to, for the parity gap.
         probabilities: The probability that the first reply is better.
         winners: The better reply: 0 for the first, 1 for the second, 0.5 for a tie.
         scores: Two columns, with the scores of the first and of the second reply.
@@ -41,6 +43,7 @@ class Columns:
     winners: Mapping[str, str] = field(default_factory=dict)
     scores: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     ratings: Mapping[str, str] = field(default_factory=dict)
+    group: str = ""
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -71,20 +74,29 @@ class Columns:
         extras = {name: record[name] for name in _TRL_EXTRAS if name in record}
         if "margin" in cells:
             extras["margin"] = cells.score("margin") or 0.0
-        return row | {"preferences": self._labels(cells)} | extras
+        return row | {"preferences": self._labels(cells)} | extras | self._group(cells)
 
-    def rated_reply(self, record: Mapping[str, Any]) -> tuple[Text, Text, dict[str, float | None]]:
-        """The prompt, the reply and each stakeholder's rating in a record with one reply."""
+    def rated_reply(self, record: Mapping[str, Any]) -> tuple[Row, Text, dict[str, float | None]]:
+        """The prompt with its group, the reply and each stakeholder's rating in a record with one reply."""
         cells = _Cells(record)
         ratings = {name: cells.score(column) for name, column in self.ratings.items()}
-        return cells.text(self.prompt), cells.text(self.reply), ratings
+        return self.prompt_row(record), cells.text(self.reply), ratings
 
     def prompt_row(self, record: Mapping[str, Any]) -> Row:
         """A record's prompt, beside its other columns if it has no replies."""
         cells = _Cells(record)
-        if self.chosen in cells and self.rejected in cells:
-            return {"prompt": self.pair(record)["prompt"]}
-        return ({} if self.ratings else dict(record)) | {"prompt": cells.text(self.prompt)}
+        if self.has_replies(record):
+            row = {"prompt": cells.text(self.prompt) if self.ratings else self.pair(record)["prompt"]}
+        else:
+            row = dict(record) | {"prompt": cells.text(self.prompt)}
+        return row | self._group(cells)
+
+    def has_replies(self, record: Mapping[str, Any]) -> bool:
+        cells = _Cells(record)
+        return bool(self.ratings) or (self.chosen in cells and self.rejected in cells)
+
+    def _group(self, cells: "_Cells") -> Row:
+        return {"group": str(cells.text(self.group)).strip().casefold() or None} if self.group else {}
 
     def _labels(self, cells: "_Cells") -> dict[str, float]:
         labels = {name: probability(cells[column], f"`{column}`") for name, column in self.probabilities.items()}

@@ -4,13 +4,14 @@ import json
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
 from itertools import chain, combinations
 from typing import Any
 
 import datasets
 
+from ..checks import check_choice, check_keys
 from .columns import Columns, compare
 from .files import Records
 from .published import hh_stakeholder, published_columns
@@ -37,6 +38,7 @@ def read_preferences(
     style: str | None = None,
     split: str = "train",
     data_root: str | os.PathLike | None = None,
+    group_column: str | None = None,
 ) -> tuple[list[Row], Counter[str]]:
     """The usable pairs of `source`, each with its labels under `preferences`, and the dropped ones counted by reason.
 
@@ -49,11 +51,12 @@ def read_preferences(
             By default the known data sets get `dialogue`, and others `plain`.
         split: The part of a folder or hub data set to read, or `all`.
         data_root: A folder in which `source` is looked up instead, known names included.
+        group_column: A column to keep as `group`, whichever `columns` apply.
     """
     columns = checked_options(columns, style)
     rows, dropped = [], Counter[str]()
     for folder, records in tables(source, split, data_root):
-        for row in _pairs(records, columns, style, dropped):
+        for row in _pairs(records, columns, style, group_column, dropped):
             if (owner := hh_stakeholder(folder)) and DEFAULT_STAKEHOLDER in row["preferences"]:
                 row["preferences"] = {owner: 1.0}
             rows.append(row)
@@ -100,8 +103,8 @@ def as_table(rows: list[Row], **more_columns: list) -> datasets.Dataset:
 
 
 def checked_options(columns: Columns | Mapping[str, Any] | None, style: str | None) -> Columns | None:
-    if style is not None and style not in STYLES:
-        raise ValueError(f"`style` must be one of {list(STYLES)}, got {style!r}.")
+    if style is not None:
+        check_choice("style", style, STYLES)
     if columns is None or isinstance(columns, Columns):
         return columns
     check_keys("columns", columns, [option.name for option in fields(Columns)])
@@ -112,21 +115,23 @@ def describe_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} ({reason})" for reason, count in counts.items())
 
 
-def check_keys(what: str, given: Iterable[str], allowed: list[str]) -> None:
-    if unknown := [key for key in given if key not in allowed]:
-        raise ValueError(f"`{what}` has no option `{unknown[0]}`, only {allowed}.")
-
-
 def _names(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row["preferences"]))
 
 
-def _pairs(records: Records, columns: Columns | None, style: str | None, dropped: Counter[str]) -> Iterator[Row]:
+def layout_of(record: Any, columns: Columns | None, style: str | None, group: str | None) -> tuple[Columns, str]:
+    """The columns and the style in which to read a table with this `record`."""
+    published = published_columns(record)
+    columns = columns or published or Columns()
+    return replace(columns, group=group) if group else columns, style or ("dialogue" if published else "plain")
+
+
+def _pairs(
+    records: Records, columns: Columns | None, style: str | None, group: str | None, dropped: Counter[str]
+) -> Iterator[Row]:
     if (first := next(records, None)) is None:
         return
-    published = published_columns(first[1])
-    columns = columns or published or Columns()
-    style = style or ("dialogue" if published else "plain")
+    columns, style = layout_of(first[1], columns, style, group)
     records = chain([first], records)
     pairs = _rated_pairs(records, columns, dropped) if columns.ratings else at_each(records, columns.pair)
     for row in pairs:
@@ -145,7 +150,7 @@ def _rated_pairs(records: Records, columns: Columns, dropped: Counter[str]) -> I
             dropped["only reply to its prompt"] += 1
         for (prompt, chosen, first), (_, rejected, second) in combinations(replies, 2):
             labels = {name: label for name in first if (label := compare(first[name], second[name])) is not None}
-            yield {"prompt": prompt, "chosen": chosen, "rejected": rejected, "preferences": labels}
+            yield prompt | {"chosen": chosen, "rejected": rejected, "preferences": labels}
 
 
 def _flaw(row: Row) -> str | None:

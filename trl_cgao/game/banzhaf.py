@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .estimate import Estimate, estimate, sample_mean
 from .game import Game
 
 
@@ -19,7 +20,7 @@ def banzhaf(game: Game, *, normalize: bool = False, samples: int | None = None, 
     if samples is None:
         values = np.array([game.marginal_contributions(player).mean() for player in range(game.n)])
     else:
-        values = _sampled(game, samples, np.random.default_rng(seed))
+        values = sample_mean(game, _draw, samples, seed)
     if not normalize:
         return values
     if values.sum() == 0:
@@ -27,11 +28,15 @@ def banzhaf(game: Game, *, normalize: bool = False, samples: int | None = None, 
     return values / values.sum()
 
 
-def _sampled(game: Game, samples: int, rng: np.random.Generator) -> np.ndarray:
-    if samples < 1:
-        raise ValueError(f"`samples` must be at least 1, got {samples}.")
+def estimate_banzhaf(game: Game, *, error: float, spread: float, confidence: float = 0.95, seed: int = 0) -> Estimate:
+    """The Banzhaf values of a game of any size. The arguments are those of `estimate_shapley`."""
+    return estimate(game, _draw, error, confidence, spread, seed)
+
+
+def _draw(game: Game, samples: int, rng: np.random.Generator) -> np.ndarray:
     drawn = rng.random((samples, game.n)) < 0.5
-    coalitions = np.concatenate([drawn, ~drawn])
-    as_drawn = game.values(coalitions)
-    toggled = np.stack([game.values(coalitions ^ player) for player in np.eye(game.n, dtype=bool)], axis=1)
-    return (np.where(coalitions, 1, -1) * (as_drawn[:, None] - toggled)).mean(axis=0)
+    coalitions = np.stack([drawn, ~drawn])
+    # Each coalition as it is, and then with each player's membership toggled.
+    variants = coalitions[:, :, None] ^ np.eye(game.n + 1, game.n, k=-1, dtype=bool)
+    values = game.values(variants.reshape(-1, game.n)).reshape(2, samples, -1)
+    return (np.where(coalitions, 1, -1) * (values[..., :1] - values[..., 1:])).mean(axis=0)

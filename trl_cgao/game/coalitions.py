@@ -50,19 +50,23 @@ def _splits_by_size(n: int) -> list[tuple[np.ndarray, np.ndarray]]:
 def _merge_and_split(game: Game) -> list[tuple[int, ...]]:
     alone = np.eye(game.n, dtype=bool)
     value_alone = game.values(alone)
-    blocks = alone
+    # n slots for coalitions, some of them empty. A move changes two, so only their mergers are valued again.
+    blocks, value, merging = alone.copy(), value_alone.copy(), np.zeros((game.n, game.n))
+    changed = list(range(game.n))
     while True:
-        value = game.values(blocks)
-        first, second = np.triu_indices(len(blocks), k=1)
-        merging = game.values(blocks[first] | blocks[second]) - value[first] - value[second]
+        value[changed] = game.values(blocks[changed])
+        for slot in changed:
+            merging[slot] = merging[:, slot] = game.values(blocks | blocks[slot]) - value - value[slot]
+            merging[slot, slot] = 0
+        margin = _TOLERANCE * np.abs(value).sum()
+        if merging.max() > margin:
+            changed = list(divmod(int(merging.argmax()), game.n))
+            blocks[changed] = blocks[changed].any(axis=0), np.zeros(game.n)
+            continue
         home = blocks.argmax(axis=0)
         leaving = game.values(blocks[home] & ~alone) + value_alone - value[home]
-        margin = _TOLERANCE * np.abs(value).sum()
-        if (merging > margin).any():
-            pair = [first[merging.argmax()], second[merging.argmax()]]
-            blocks = np.vstack([np.delete(blocks, pair, axis=0), blocks[pair].any(axis=0)])
-        elif (leaving > margin).any():
-            leaver = alone[leaving.argmax()]
-            blocks = np.vstack([blocks & ~leaver, leaver])
-        else:
-            return [tuple(np.flatnonzero(block).tolist()) for block in blocks]
+        if leaving.max() <= margin:
+            return [tuple(np.flatnonzero(block).tolist()) for block in blocks if block.any()]
+        leaver = leaving.argmax()
+        changed = [home[leaver], int(blocks.any(axis=1).argmin())]
+        blocks[changed, leaver] = False, True

@@ -1,11 +1,13 @@
 """The core (Gillies, 1959) and the least core (Maschler, Peleg and Shapley, 1979)."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import linprog
 
+from ..checks import check_confidence
 from .game import Game, membership, players_in
 
 _TOLERANCE = 1e-9
@@ -32,6 +34,27 @@ def strongest_objection(game: Game, allocation: ArrayLike) -> Objection | None:
     if excesses[worst] <= _TOLERANCE * _scale(game):
         return None
     return Objection(players_in(worst), float(excesses[worst]))
+
+
+def sampled_objection(
+    game: Game, allocation: ArrayLike, *, rarity: float = 0.001, confidence: float = 0.95, seed: int = 0
+) -> Objection | None:
+    """The strongest objection of the single players, of everyone, and of random coalitions, in a game of any size.
+
+    It draws ln(1 / (1 − confidence)) / rarity coalitions, of all sizes alike. So None means, with `confidence`, that
+    a random coalition objects with a probability below `rarity`.
+    """
+    check_confidence(confidence)
+    if not 0 < rarity < 1:
+        raise ValueError(f"`rarity` must be between 0 and 1, got {rarity}.")
+    rng, samples = np.random.default_rng(seed), math.ceil(-math.log(1 - confidence) / rarity)
+    drawn = rng.random((samples, game.n)) < rng.random((samples, 1))
+    members = np.vstack([np.eye(game.n, dtype=bool), np.ones(game.n, dtype=bool), drawn])
+    values = game.values(members)
+    excesses = values - members @ _checked(game, allocation)
+    if excesses.max() <= _TOLERANCE * np.abs(values).max():
+        return None
+    return Objection(tuple(np.flatnonzero(members[excesses.argmax()]).tolist()), float(excesses.max()))
 
 
 def in_core(game: Game, allocation: ArrayLike) -> bool:
@@ -66,13 +89,17 @@ def least_core(game: Game) -> LeastCore:
 
 
 def _excesses(game: Game, allocation: ArrayLike) -> np.ndarray:
-    shares = np.asarray(allocation, dtype=float)
-    if shares.shape != (game.n,) or not np.isfinite(shares).all():
-        raise ValueError(f"`allocation` must hold {game.n} finite numbers, got {shares}.")
-    table, given = game.table, np.zeros(1)
+    shares, table, given = _checked(game, allocation), game.table, np.zeros(1)
     for share in shares:
         given = np.concatenate([given, given + share])
     return table - given
+
+
+def _checked(game: Game, allocation: ArrayLike) -> np.ndarray:
+    shares = np.asarray(allocation, dtype=float)
+    if shares.shape != (game.n,) or not np.isfinite(shares).all():
+        raise ValueError(f"`allocation` must hold {game.n} finite numbers, got {shares}.")
+    return shares
 
 
 def _scale(game: Game) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 MAX_EXACT_PLAYERS = 20
-_COALITIONS_PER_CALL = 1 << 14
+_COALITIONS_PER_CALL = 1 << 12
 
 
 class Game:
@@ -58,7 +58,10 @@ class Game:
     def table(self) -> np.ndarray:
         """All 2ⁿ values, indexed as in `from_table`."""
         if self.n > MAX_EXACT_PLAYERS:
-            raise ValueError(f"An exact answer needs at most {MAX_EXACT_PLAYERS} players, got {self.n}.")
+            raise ValueError(
+                f"An exact answer needs at most {MAX_EXACT_PLAYERS} players, got {self.n}. "
+                "Use `estimate_shapley`, `estimate_banzhaf` or `sampled_objection`."
+            )
         masks = np.arange(1 << self.n)
         chunks = np.array_split(masks, max(1, masks.size // _COALITIONS_PER_CALL))
         table = np.concatenate([self.values(membership(chunk, self.n)) for chunk in chunks])
@@ -90,7 +93,7 @@ class Game:
 
 def membership(masks: np.ndarray, n: int) -> np.ndarray:
     """Bit masks (k,) as a boolean membership matrix (k, n)."""
-    return (masks[:, None] >> np.arange(n)) & 1 == 1
+    return np.unpackbits(masks.astype("<u8")[:, None].view(np.uint8), axis=1, count=n, bitorder="little").view(bool)
 
 
 def players_in(mask: int | np.integer) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import comb
 
+from .estimate import Estimate, estimate, sample_mean
 from .game import Game
 
 
@@ -17,19 +18,29 @@ def shapley(game: Game, *, samples: int | None = None, seed: int = 0) -> np.ndar
         seed: Picks those orders.
     """
     if samples is not None:
-        return _sampled(game, samples, np.random.default_rng(seed))
+        return sample_mean(game, _draw, samples, seed)
     weight_by_size = 1 / (game.n * comb(game.n - 1, np.arange(game.n)))
     weights = weight_by_size[np.bitwise_count(np.arange(1 << (game.n - 1)))]
     return np.array([weights @ game.marginal_contributions(player) for player in range(game.n)])
 
 
-def _sampled(game: Game, samples: int, rng: np.random.Generator) -> np.ndarray:
-    if samples < 1:
-        raise ValueError(f"`samples` must be at least 1, got {samples}.")
-    total = np.zeros(game.n)
-    for _ in range(samples):
-        order = rng.permutation(game.n)
-        for arrival in (order, game.n - 1 - order):
-            growing_coalitions = arrival < np.arange(game.n + 1)[:, None]
-            total += np.diff(game.values(growing_coalitions))[arrival]
-    return total / (2 * samples)
+def estimate_shapley(game: Game, *, error: float, spread: float, confidence: float = 0.95, seed: int = 0) -> Estimate:
+    """The Shapley values of a game of any size, from as many samples as `error` needs.
+
+    Args:
+        game: The game (N, v).
+        error: The most by which any value may be off.
+        spread: A bound on the difference between two marginal contributions of one player. If a player never lowers a
+            coalition's value, v(N) is one.
+        confidence: The probability that `error` holds.
+        seed: Picks the samples.
+    """
+    return estimate(game, _draw, error, confidence, spread, seed)
+
+
+def _draw(game: Game, samples: int, rng: np.random.Generator) -> np.ndarray:
+    order = rng.permuted(np.tile(np.arange(game.n), (samples, 1)), axis=1)
+    arrivals = np.stack([order, game.n - 1 - order])
+    growing_coalitions = arrivals[:, :, None] < np.arange(game.n + 1)[:, None]
+    values = game.values(growing_coalitions.reshape(-1, game.n)).reshape(2, samples, -1)
+    return np.take_along_axis(np.diff(values), arrivals, axis=2).mean(axis=0)

@@ -1,9 +1,11 @@
 """From measured gains and agreement to the weights of one update, on NumPy arrays."""
 
+from .evidence import sum_clues
 from .negotiate import Outcome, negotiate
 from .negotiator import GradientNegotiator, Measurement, Negotiator, RewardNegotiator
 from .options import NegotiationOptions
-from .step_game import step_game
+from .step_game import StepGame
+from .welfare import nash_welfare
 
 __all__ = [
     "GradientNegotiator",
@@ -12,6 +14,8 @@ __all__ = [
     "Negotiator",
     "Outcome",
     "RewardNegotiator",
+    "StepGame",
+    "nash_welfare",
     "negotiate",
-    "step_game",
+    "sum_clues",
 ]

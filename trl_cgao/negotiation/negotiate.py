@@ -7,10 +7,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from ..game import Game, Objection, banzhaf, form_coalitions, shapley, strongest_objection
+from ..game import (
+    MAX_EXACT_PLAYERS,
+    Objection,
+    banzhaf,
+    form_coalitions,
+    sampled_objection,
+    shapley,
+    strongest_objection,
+)
 from .objective import Objective, consensus_loss, disproportion, fairness_loss
 from .options import NegotiationOptions
-from .step_game import divide, step_game
+from .step_game import StepGame, divide
 
 _RIDGE = 0.02
 _NO_SIGNAL = 1e-12
@@ -38,14 +46,15 @@ class Outcome:
     shares: np.ndarray
     allocation: np.ndarray
     coalitions: list[tuple[int, ...]]
-    game: Game
+    game: StepGame
     fairness_loss: float
     consensus_loss: float
 
     @property
     def objection(self) -> Objection | None:
-        """The coalition that would gain most by refusing `allocation`, or None if it is in the core."""
-        return strongest_objection(self.game, self.allocation)
+        """The coalition that would gain most by refusing `allocation`, or None. Sampled beyond 20 stakeholders."""
+        find = strongest_objection if self.game.n <= MAX_EXACT_PLAYERS else sampled_objection
+        return find(self.game, self.allocation)
 
 
 def negotiate(
@@ -81,7 +90,7 @@ def negotiate(
             result[active] = entitlements[active].sum() * positive / positive.sum()
         return result
 
-    game = step_game(agreement, entitlements * active, settings.conflict_weight)
+    game = StepGame(agreement, entitlements * active, settings.conflict_weight)
     coalitions = form_coalitions(game)
     allocation = divide(game, coalitions, shapley)
     shares = among_active(allocation[active])

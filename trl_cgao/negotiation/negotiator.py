@@ -6,8 +6,14 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .negotiate import Outcome, negotiate
+from . import floors
+from .evidence import looks_random
+from .negotiate import negotiate
 from .options import NegotiationOptions
+from .running_mean import State, add_gradients, empty_gradient_sums, products_across_steps, ratio
+
+# The floors follow averages that forget this many times as fast: a policy that is corrected late can be out of reach.
+_RECENT = 4
 
 
 class Measurement(NamedTuple):
@@ -16,6 +22,7 @@ class Measurement(NamedTuple):
     counts: np.ndarray  # (n,)
     gains: np.ndarray  # (n,)
     pulls: np.ndarray  # (n, width): vectors whose inner products show agreement
+    clues: np.ndarray | None = None  # `sum_clues` of the samples, unless they were trained on before
 
 
 class Negotiator(ABC):
@@ -25,25 +32,40 @@ class Negotiator(ABC):
 
     Args:
         entitlements: w, (n,).
+        min_gains: (n,) the gains that are guaranteed, with None for none.
         **options: Any field of `NegotiationOptions`.
+
+    Attributes:
+        outcome: The latest negotiation.
+        multipliers: (n,) what the floors add to its weights.
+        weights: (n,) the weights for the next update.
     """
 
     _matrices: ClassVar[tuple[str, ...]]
+    _telling: ClassVar[float]
 
-    def __init__(self, entitlements: ArrayLike, **options: Any) -> None:
+    def __init__(self, entitlements: ArrayLike, min_gains: Any, state: State, **options: Any) -> None:
         self.entitlements = np.asarray(entitlements, dtype=float)
-        self.options = options
-        self.decay = NegotiationOptions(**options).decay
         n = len(self.entitlements)
-        self.state = {name: np.zeros(n) for name in ("counts", "gains", "overstatement", "total_weights")}
-        self.state |= {name: np.zeros((n, n)) for name in self._matrices}
-        self.state["previous_weights"] = self.entitlements.copy()
-        self.outcome = negotiate(np.zeros((n, n)), self.gains, self.entitlements, **options)
+        self.min_gains = np.broadcast_to(np.array(min_gains, dtype=float), n)
+        self.options = NegotiationOptions(**options)
+        vectors = (
+            "counts",
+            "gains",
+            "overstatement",
+            "total_weights",
+            "samples",
+            "debts",
+            "recent_gains",
+            "recent_counts",
+        )
+        self.state = {name: np.zeros(n) for name in vectors} | {"previous_weights": self.entitlements.copy()} | state
+        self._negotiate()
 
     @property
     def gains(self) -> np.ndarray:
         """U: each stakeholder's running mean gain, less what `correct_gains` found it to overstate."""
-        return _ratio(self.state["gains"], self.state["counts"]) - self.state["overstatement"]
+        return ratio(self.state["gains"], self.state["counts"]) - self.state["overstatement"]
 
     @property
     @abstractmethod
@@ -51,85 +73,116 @@ class Negotiator(ABC):
         """G."""
 
     @property
+    def null_players(self) -> np.ndarray:
+        """(n,) whose labels look random. They keep their entitlements, and are owed no gain."""
+        entitled = self.entitlements > 0
+        null = np.zeros_like(entitled)
+        if self.options.needs_agreement:
+            clues, samples = self.state["clues"][entitled], self.state["samples"][entitled]
+            null[entitled] = looks_random(clues, samples, self._telling)
+        return null
+
+    @property
     def mean_weights(self) -> np.ndarray:
         """The mean of the weights over all updates so far."""
         total = self.state["total_weights"]
-        return total / total.sum() if total.any() else self.outcome.weights
+        return total / total.sum() if total.any() else self.weights
 
     def update(self, measurement: Measurement) -> None:
         """Take in one update's measurement and choose the weights for the next."""
-        self._add("counts", measurement.counts, self.decay)
-        self._add("gains", measurement.gains, self.decay)
+        self._add("gains", measurement.gains, self.options.decay)
         self._add_pulls(measurement)
-        self._add("total_weights", self.outcome.weights, 1)
+        if measurement.clues is not None:
+            self._add("clues", measurement.clues)
+            self._add("samples", measurement.counts)
+        self._add("recent_gains", measurement.gains, self.options.decay**_RECENT)
+        self._add("recent_counts", measurement.counts, self.options.decay**_RECENT)
+        self._add("total_weights", self.weights)
+        self.state["debts"] = floors.add_to_debts(self.state["debts"], self._shortfalls(), self.weights)
         self.state["previous_weights"] = self.outcome.weights
-        self.outcome = self._negotiate()
+        self._negotiate()
 
     def correct_gains(self, held_out: np.ndarray) -> None:
         """Shift the running gains to those measured on held-out data. NaN leaves a stakeholder's as it is."""
-        self._add("overstatement", np.nan_to_num(self.gains - held_out), 1)
-        self.outcome = self._negotiate()
+        self._add("overstatement", np.nan_to_num(self.gains - held_out))
+        self._negotiate()
 
-    def restore(self, state: dict[str, np.ndarray], order: list[int]) -> None:
+    def restore(self, state: State, order: list[int]) -> None:
         """Continue from another negotiator's `state`, in which stakeholder i had the index `order[i]`."""
         if any(state[name].shape != value.shape for name, value in self.state.items()):
             raise ValueError(
                 "The checkpoint was trained with another `weighting`, and cannot be resumed with this one."
             )
         for name in self.state:
-            self.state[name] = state[name][np.ix_(order, order) if name in self._matrices else order]
-        self.outcome = self._negotiate()
+            self.state[name] = state[name][order][..., order] if name in self._matrices else state[name][order]
+        self._negotiate()
 
     @abstractmethod
-    def _add_pulls(self, measurement: Measurement) -> None: ...
+    def _add_pulls(self, measurement: Measurement) -> None:
+        """Add the measurement's pulls and counts."""
 
-    def _add(self, name: str, value: np.ndarray, decay: float) -> None:
+    def _add(self, name: str, value: np.ndarray, decay: float = 1) -> None:
         self.state[name] = decay * self.state[name] + value
 
-    def _negotiate(self) -> Outcome:
-        previous = self.state["previous_weights"]
-        return negotiate(self.agreement, self.gains, self.entitlements, previous_weights=previous, **self.options)
+    def _shortfalls(self) -> np.ndarray:
+        recent = ratio(self.state["recent_gains"], self.state["recent_counts"]) - self.state["overstatement"]
+        return floors.shortfalls(recent, self.min_gains, self.options.gain_floor)
+
+    def _negotiate(self) -> None:
+        playing = ~self.null_players
+        self.outcome = negotiate(
+            self.agreement * np.outer(playing, playing),
+            self.gains,
+            self.entitlements,
+            previous_weights=self.state["previous_weights"],
+            **self.options.negotiation_options(),
+        )
+        self.multipliers = floors.multipliers(self.state["debts"] * ~np.isnan(self.min_gains), self._shortfalls())
+        self.weights = floors.enforce(self.outcome.weights, self.multipliers)
 
 
 class GradientNegotiator(Negotiator):
     """The pulls are sums of gradients, or of any fixed linear sketch of them, of length `width`.
 
-    G is the mean inner product of gradients from different steps, whose noise is independent and cancels.
+    There are two clues: a pair's gain, and how well the stakeholder's earlier labels predict its label.
     """
 
     _matrices = ("same_step_counts", "same_step_gradients")
+    _telling = 3.0
 
-    def __init__(self, entitlements: ArrayLike, width: int, **options: Any) -> None:
-        super().__init__(entitlements, **options)
-        self.state["gradients"] = np.zeros((len(self.entitlements), width))
+    def __init__(self, entitlements: ArrayLike, width: int, min_gains: Any = None, **options: Any) -> None:
+        n = np.size(entitlements)
+        state = empty_gradient_sums(n, width) | {"clues": np.zeros((n, 2, 2))}
+        super().__init__(entitlements, min_gains, state, **options)
 
     @property
     def agreement(self) -> np.ndarray:
-        gradients, counts = self.state["gradients"], self.state["counts"]
-        all_pairs = np.outer(counts, counts)
-        pairs = all_pairs - self.state["same_step_counts"]
-        products = gradients @ gradients.T - self.state["same_step_gradients"]
-        return _ratio(products, np.where(pairs > 1e-6 * all_pairs, pairs, 0))
+        return products_across_steps(self.state)
 
     def _add_pulls(self, measurement: Measurement) -> None:
-        self._add("gradients", measurement.pulls, self.decay)
-        self._add("same_step_counts", np.outer(measurement.counts, measurement.counts), self.decay**2)
-        self._add("same_step_gradients", measurement.pulls @ measurement.pulls.T, self.decay**2)
+        self.state |= add_gradients(self.state, measurement.pulls, measurement.counts, self.options.decay)
 
 
 class RewardNegotiator(Negotiator):
-    """The pulls are each reply's standardised reward less its baseline, and G is their covariance."""
+    """The pulls are each reply's standardised reward less its baseline, and G is their covariance.
 
-    _matrices = ("products", "replies")
+    Stakeholder i's j-th clue is the product of its pull with j's, and its i-th is its gain.
+    """
+
+    _matrices = ("products", "replies", "clues")
+    # Lower, since anyone with an opponent shows a signal at once.
+    _telling = 2.0
+
+    def __init__(self, entitlements: ArrayLike, min_gains: Any = None, **options: Any) -> None:
+        n = np.size(entitlements)
+        state = {"products": np.zeros((n, n)), "replies": np.zeros((n, n)), "clues": np.zeros((n, 2, n))}
+        super().__init__(entitlements, min_gains, state, **options)
 
     @property
     def agreement(self) -> np.ndarray:
-        return _ratio(self.state["products"], self.state["replies"])
+        return ratio(self.state["products"], self.state["replies"])
 
     def _add_pulls(self, measurement: Measurement) -> None:
-        self._add("products", measurement.pulls @ measurement.pulls.T, self.decay)
-        self._add("replies", np.array(measurement.pulls.shape[1]), self.decay)
-
-
-def _ratio(total: np.ndarray, count: np.ndarray) -> np.ndarray:
-    return np.divide(total, count, out=np.zeros_like(total), where=count > 0)
+        self._add("counts", measurement.counts, self.options.decay)
+        self._add("products", measurement.pulls @ measurement.pulls.T, self.options.decay)
+        self._add("replies", np.array(measurement.pulls.shape[1]), self.options.decay)

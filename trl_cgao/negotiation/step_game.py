@@ -1,16 +1,15 @@
 """The game that stakeholders play over one optimizer step, and the shares that it gives them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ..game import Game
+from ..game import MAX_EXACT_PLAYERS, Game
 
-_MAX_EXACT_COALITION = 12
 _SAMPLES = 64
 
 
-def step_game(agreement: np.ndarray, entitlements: np.ndarray, conflict_weight: float) -> Game:
+class StepGame(Game):
     """The game in which a coalition S spends its part of the step, ‖d‖² ≤ w(S), on itself.
 
     With m_i = w_i Σ_{j∈S} w_j G_ij and q = Σ_{i∈S} m_i, its best step gives member i the gain m_i·sqrt(w(S)/q).
@@ -18,28 +17,44 @@ def step_game(agreement: np.ndarray, entitlements: np.ndarray, conflict_weight: 
 
     Args:
         agreement: G, (n, n), positive semi-definite.
-        entitlements: w, (n,), summing to 1.
+        entitlements: w, (n,), summing to at most 1.
         conflict_weight: λ.
     """
-    pull = agreement * np.outer(entitlements, entitlements)
-    own_pull = np.diag(pull)
 
-    def values(members: np.ndarray) -> np.ndarray:
+    def __init__(self, agreement: np.ndarray, entitlements: np.ndarray, conflict_weight: float) -> None:
+        self._agreement, self._entitlements, self._conflict_weight = agreement, entitlements, conflict_weight
+        self._pull = agreement * np.outer(entitlements, entitlements)
+        super().__init__(len(entitlements), self._values)
+
+    def subgame(self, players: Collection[int]) -> "StepGame":
+        if (members := list(players)) == list(range(self.n)):
+            return self
+        return StepGame(self._agreement[np.ix_(members, members)], self._entitlements[members], self._conflict_weight)
+
+    @property
+    def spread(self) -> float:
+        """A bound on the difference between two marginal contributions of one player."""
+        lengths, w = np.sqrt(np.diag(self._agreement).clip(min=0)), self._entitlements
+        # Joining moves the pooled direction by at most w_i·‖g_i‖, and adds w_i to the budget under the square root.
+        from_gains = (2 * w * lengths + w * lengths.max() / 2).max()
+        # Only those with an opponent can lose, and a best step loses no more than it gains.
+        conflict = min(w @ (lengths * (self._agreement < 0).any(axis=1)), w @ lengths / 2)
+        return float(np.sqrt(w.sum()) * (from_gains + 2 * self._conflict_weight * conflict))
+
+    def _values(self, members: np.ndarray) -> np.ndarray:
         inside = members.astype(float)
-        m = (inside @ pull) * inside
-        q = m.sum(axis=1)
+        m = inside @ self._pull
+        q = np.vecdot(m, inside)
         # Exact opposites cancel only up to rounding error, and the division would blow that up.
-        moves = q > 1e-12 * (inside @ own_pull)
-        step = np.sqrt(np.divide(inside @ entitlements, q, out=np.zeros_like(q), where=moves))
-        return step * (q + conflict_weight * np.minimum(m, 0).sum(axis=1))
-
-    return Game(len(entitlements), values)
+        moves = q > 1e-12 * (inside @ np.diag(self._pull))
+        step = np.sqrt(np.divide(inside @ self._entitlements, q, out=np.zeros_like(q), where=moves))
+        return step * (q + self._conflict_weight * np.vecdot(np.minimum(m, 0, out=m), inside))
 
 
 def divide(game: Game, coalitions: list[tuple[int, ...]], rule: Callable[..., np.ndarray]) -> np.ndarray:
     """Each player's value under `rule` (`shapley` or `banzhaf`), in the game inside its own coalition."""
     values = np.zeros(game.n)
     for coalition in coalitions:
-        samples = None if len(coalition) <= _MAX_EXACT_COALITION else _SAMPLES
+        samples = None if len(coalition) <= MAX_EXACT_PLAYERS else _SAMPLES
         values[list(coalition)] = rule(game.subgame(coalition), samples=samples)
     return values

@@ -16,11 +16,13 @@ def by_token_budget(sequences: list[list[int]], device: torch.device) -> Iterato
     """Runs of consecutive indices whose padded batch stays within a memory budget."""
     budget = _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
     rows: list[int] = []
+    longest = 0
     for row, sequence in enumerate(sequences):
-        if rows and (len(rows) + 1) * max(len(sequence), *(len(sequences[other]) for other in rows)) > budget:
+        if rows and (len(rows) + 1) * max(longest, len(sequence)) > budget:
             yield rows
-            rows = []
+            rows, longest = [], 0
         rows.append(row)
+        longest = max(longest, len(sequence))
     if rows:
         yield rows
 
@@ -32,5 +34,9 @@ def padded(sequences: list[list[int]], pad_token_id: int, device: torch.device) 
 
 
 def length_limit(model: Any, tokenizer: Any, chosen: int | None = None) -> int | None:
-    limits = (chosen, tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None))
+    limits = (
+        chosen,
+        getattr(tokenizer, "model_max_length", None),
+        getattr(model.config, "max_position_embeddings", None),
+    )
     return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)

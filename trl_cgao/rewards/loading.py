@@ -5,16 +5,17 @@ from typing import Any
 
 from peft import PeftConfig, PeftModel, load_peft_weights
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import cached_file
 from trl.trainer.reward_trainer import suppress_seqcls_warning
 
+from ..forward import is_adapter
 from .heads import HEAD_NAMES, Heads
 
 
 def load_classifier(name: str, is_trainable: bool = False, **loading: Any) -> Any:
     """The classifier in a folder or on the hub. `loading` goes to `from_pretrained`."""
     heads = Heads.load(name)
-    if find_adapter_config_file(name) is None:
+    if not is_adapter(name):
         model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **loading)
         untrained = report["missing_keys"]
     else:

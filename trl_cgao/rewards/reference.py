@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..negotiation import Measurement
+from ..negotiation import Measurement, sum_clues
 
 # The mean of this many replies is known to about a sixth of a standard deviation.
 _SETTLED = 32
@@ -64,15 +64,25 @@ class ReferenceRewards:
         spread = np.sqrt((around**2).mean(axis=0).filled(0))
         self._stand_in_scales = np.where(self._stand_in_scales > 0, self._stand_in_scales, spread)
 
-    def measure(self, keys: Sequence[int], rewards: np.ndarray, group_size: int) -> Measurement:
-        """The policy's gains and pulls. Its replies come in runs of `group_size` to one prompt."""
+    def measure(self, keys: Sequence[int], rewards: np.ndarray, group_size: int, earlier: np.ndarray) -> Measurement:
+        """The policy's gains, pulls and clues.
+
+        Args:
+            keys: The prompt of each reply, in runs of `group_size`.
+            earlier: (n,) how many of the policy's replies were measured before.
+        """
         gains = (rewards - self.means(keys)) / self.scales
         # A lone reply has no group, so its baseline is the reference's mean plus the rollout's mean gain.
         grouped = gains[None] if group_size == 1 else (rewards / self.scales).reshape(-1, group_size, gains.shape[1])
         # Subtracting one member first leaves exact zeros, not rounding error, where all rewards are equal.
         grouped = grouped - np.fmax.reduce(grouped, axis=1, keepdims=True)
         pulls = np.nan_to_num(grouped - _mean(grouped, axis=1)).reshape(gains.shape)
-        return Measurement((~np.isnan(gains)).sum(axis=0), np.nansum(gains, axis=0), pulls.T)
+        counts = (~np.isnan(gains)).sum(axis=0)
+        clues = sum_clues(np.where(np.eye(len(counts), dtype=bool), gains[:, None], pulls[:, None] * pulls[..., None]))
+        # Samples are not independent: a group's pulls sum to 0, and all gains share the error of the reference's means.
+        shared_error = (2 * earlier + counts) / np.maximum(self._totals[0], 1)
+        clues[:, 1] *= np.where(np.eye(len(counts), dtype=bool), 1 + shared_error, 1 + 1 / max(1, grouped.shape[1] - 1))
+        return Measurement(counts, np.nansum(gains, axis=0), pulls.T, clues)
 
     def state(self) -> dict[str, np.ndarray]:
         return {

@@ -12,6 +12,7 @@ from trl.trainer.utils import get_callable_name
 
 from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
 from .heads import Heads
+from .median import Median
 from .principle import Judge, Principle
 from .reward_model import Classifier, RewardModel
 
@@ -41,24 +42,32 @@ def stakeholders_with_rewards(
 
 
 class RewardSources:
-    """Makes reward functions. A model that several stakeholders use is loaded once and scores each reply once."""
+    """Makes reward functions. A model that several stakeholders use is loaded once and scores each reply once.
 
-    def __init__(self, args: Any) -> None:
+    Args:
+        loading: The policy's arguments to `from_pretrained`. As in TRL, models given by name are loaded alike.
+    """
+
+    def __init__(
+        self, device: Any, loading: dict[str, Any], chat_template_kwargs: dict[str, Any] | None = None
+    ) -> None:
         self.eos_token_ids: Sequence[int] = ()
-        self._device, self._chat_template_kwargs = args.device, args.chat_template_kwargs or {}
-        # As in TRL, models given by name are loaded like the policy.
-        like_policy = {
-            name: value for name, value in (args.model_init_kwargs or {}).items() if name not in _POLICY_ONLY
-        }
-        self._loading = {
-            "dtype": "bfloat16" if args.bf16 else "float32",
-            "trust_remote_code": args.trust_remote_code,
-        } | like_policy
+        self.medians: dict[str, Median] = {}
+        self._device, self._chat_template_kwargs = device, chat_template_kwargs or {}
+        self._loading = {name: value for name, value in loading.items() if name not in _POLICY_ONLY}
         self._loaded: dict[tuple, Any] = {}
         self._latest: dict[RewardModel, tuple[list, Tensor]] = {}
 
     def function_for(self, stakeholder: Stakeholder) -> Callable:
-        reward = stakeholder.reward
+        name, reward = stakeholder.name, stakeholder.reward
+        if not isinstance(reward, list | tuple):
+            return self._function(name, reward)
+        if not reward:
+            raise ValueError(f"The list of rewards of {name!r} is empty.")
+        self.medians[name] = Median(name, [self._function(name, member) for member in reward])
+        return self.medians[name]
+
+    def _function(self, name: str, reward: Any) -> Callable:
         if isinstance(reward, Principle):
             judge = self._load(Judge, reward.judge, reward.tokenizer)
             return lambda prompts, completions, **_: judge.score(reward.text, prompts, completions).tolist()
@@ -67,12 +76,10 @@ class RewardSources:
         if isinstance(reward, Classifier):
             model = self._load(RewardModel, reward.model, reward.tokenizer)
             model.chat_template_kwargs = self._chat_template_kwargs
-            output = _output_index(model.labels, reward.label, stakeholder.name)
+            output = _output_index(model.labels, reward.label, name)
             return lambda **batch: self._scores(model, **batch)[:, output].tolist()
         if not callable(reward):
-            raise ValueError(
-                f"The `reward` of {stakeholder.name!r} must be a name, a model or a function, got {reward!r}."
-            )
+            raise ValueError(f"The `reward` of {name!r} must be a name, a model or a function, got {reward!r}.")
         return reward
 
     def _load(self, kind: type, model: Any, tokenizer: Any) -> Any:

@@ -2,8 +2,9 @@ from dataclasses import dataclass
 
 from trl import DPOConfig
 
+from ...checks import check_choice, check_range
 from ...negotiation.options import NegotiationOptions, with_default
-from ..config import ForwardOptions, check_choice, pick_hardware
+from ..config import SharedOptions
 
 # TRL checks these names only at the first step, long after the model has loaded.
 LOSS_TYPES = (
@@ -14,8 +15,8 @@ F_DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"
 
 
 @dataclass
-class CGAODPOConfig(ForwardOptions, NegotiationOptions, DPOConfig):
-    """Configuration of `CGAODPOTrainer`: TRL's `DPOConfig`, the `NegotiationOptions`, and `fast_forward`."""
+class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
+    """Configuration of `CGAODPOTrainer`: TRL's `DPOConfig`, the `NegotiationOptions`, and the `SharedOptions`."""
 
     # DPO's gains are smaller and noisier than those of rewards.
     gain_floor: float = with_default("gain_floor", 0.02)
@@ -23,11 +24,11 @@ class CGAODPOConfig(ForwardOptions, NegotiationOptions, DPOConfig):
 
     def __post_init__(self) -> None:
         NegotiationOptions.__post_init__(self)
-        pick_hardware(self)
+        self._settle_shared_options()
         DPOConfig.__post_init__(self)
         for loss_type in self.loss_type:
             check_choice("loss_type", loss_type, LOSS_TYPES)
         check_choice("f_divergence_type", self.f_divergence_type, F_DIVERGENCES)
         check_choice("truncation_mode", self.truncation_mode, ("keep_start", "keep_end"))
-        if self.max_length is not None and self.max_length < 2:
-            raise ValueError(f"`max_length` must be at least 2, got {self.max_length}.")
+        if self.max_length is not None:
+            check_range("max_length", self.max_length, lowest=2)

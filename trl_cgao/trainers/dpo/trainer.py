@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor
@@ -53,12 +54,13 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
     ) -> None:
         args = self._checked_config(args, model)
         self.stakeholders = find_stakeholders(stakeholders, train_dataset, eval_dataset)
+        if beyond := [s.name for s in self.stakeholders if s.min_gain is not None and s.min_gain >= 1]:
+            raise ValueError(f"The `min_gain` of {beyond[0]!r} cannot be met: gains in DPO are below 1.")
         super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *trl_args, **trl_kwargs)
         self._start_on_pairs()
         self._meter = PairMeter(len(self.stakeholders), self._gradient_probe(), self.args.fp16)
-        entitlements = [stakeholder.entitlement for stakeholder in self.stakeholders]
-        self.negotiator = GradientNegotiator(entitlements, self._meter.width, **self.args.negotiation_options())
-        self._set_up_model()
+        self.negotiator = GradientNegotiator(width=self._meter.width, **self._negotiator_arguments())
+        self._finish_set_up()
 
     def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: CGAODPOConfig, dataset_name: str) -> Pairs:
         unlimited = without_length_limit(args)
@@ -111,10 +113,10 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         log_trl_metrics(self, pairs)
         labels, margins = inputs[LABELS], self.beta * pairs.margins(self.ld_alpha)[:, None]
         losses, slopes = pair_losses(self, pairs, labels)
-        self._meter.count(pair_gains(labels, margins))
+        self._meter.count(labels, margins)
         self._keep_for_evaluation(labels, margins.expand_as(labels), losses)
 
-        per_label, value = self._weigh(self.negotiator.outcome.weights, labels, losses, num_items_in_batch)
+        per_label, value = self._weigh(self.negotiator.weights, labels, losses, num_items_in_batch)
         log_probs = torch.cat(outputs.log_probs[:, 1 - inputs["input_ids"].size(1) :].chunk(2), dim=1)
         pull = self._meter.weighted_sum(log_probs, slopes, per_label)
         loss = value.to(pull) + (pull - pull.detach())
@@ -128,7 +130,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         with self._meter.micro_batch():
             loss = super().training_step(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
-            self._renegotiate(self._meter.finish_step(self.accelerator))
+            self._renegotiate(self._meter.finish_step(self.accelerator, first_epoch=self.state.epoch < 1))
             if self.state.epoch >= 1 and len(self.stakeholders) > 1:
                 self._correct_gains(model)
         return loss
@@ -155,6 +157,13 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         return super()._held_out_metrics(labels, margins, losses) | self._gain_metrics(
             pair_gains(labels, margins).numpy()
         )
+
+    def _resumable_state(self) -> dict[str, np.ndarray]:
+        return super()._resumable_state() | {"tastes": self._meter.tastes.numpy()}
+
+    def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
+        super()._resume(state, order)
+        self._meter.tastes = torch.from_numpy(state["tastes"][order])
 
 
 def _for_the_model(inputs: dict[str, Tensor]) -> dict[str, Any]:

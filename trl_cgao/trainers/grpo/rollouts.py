@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,11 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import GenerationConfig, TrainerCallback
 from trl import GRPOTrainer
-from trl.trainer.utils import add_fused_lm_head, pad, split_tensor_dict, use_adapter
+from trl.trainer.utils import add_fused_lm_head, split_tensor_dict
 
 from ...data.truncation import cut_prompt
-from ...forward import Packing, Sampling, all_but_last, group_equal, sample_replies
-from ..base import StakeholderTrainer
+from ...forward import Packing, Sampling, all_but_last, generate_replies, group_equal, sample_replies
+from ..negotiating import NegotiatingTrainer
 
 _OVERRIDDEN_OR_HARMLESS = {
     "_from_model_config",
@@ -29,7 +28,7 @@ _OVERRIDDEN_OR_HARMLESS = {
 }
 
 
-class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
+class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
     """TRL's `GRPOTrainer` with a reference policy that can be sampled. It knows nothing of rewards."""
 
     ref_model: Any
@@ -55,10 +54,13 @@ class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
             for module in self.ref_model.modules():
                 module.__dict__.pop("forward", None)
             add_fused_lm_head(self.ref_model, temperature=self.temperature)
-        self._set_up_model()
+        self._finish_set_up()
         self._max_prompt_length = self._prompt_limit()
         self._sampling = self._own_sampling() if self._packs else None
         self.add_callback(_SaveBetweenRollouts())
+
+    def _batch_is_fresh(self) -> bool:
+        return _micro_batches_into_rollout(self.args, self.state) < self.args.steps_per_generation
 
     def _prompt_limit(self) -> int | None:
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
@@ -103,37 +105,20 @@ class RolloutTrainer(StakeholderTrainer, GRPOTrainer):
         with self.accelerator.autocast():
             return sample_replies(self.model, prompt_ids, self._sampling), None, None
 
-    def _as_reference(self) -> tuple[Any, AbstractContextManager]:
-        """A model, and the context in which it is the reference policy."""
-        if self.ref_model is not None:
-            return self.ref_model, nullcontext()
-        return self.model, use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None)
-
     def _sample_reference(self, seed: int, prompt_ids: list[list[int]], *_: Any) -> tuple:
         """`_generate_single_turn` for the reference policy, which leaves the random state of training as it was."""
-        (model, context), device = self._as_reference(), self.accelerator.device
+        (model, context), device = self.as_reference(), self.accelerator.device
         with context, self.accelerator.autocast():
             if self._sampling is not None:
                 generator = torch.Generator(device).manual_seed(seed)
                 return sample_replies(model, prompt_ids, self._sampling, generator), None, None
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
                 torch.manual_seed(seed)
-                return self._generate_plainly(model, prompt_ids), None, None
-
-    def _generate_plainly(self, model: Any, prompt_ids: list[list[int]]) -> list[list[int]]:
-        padding = self._tokenizer.pad_token_id
-        config = getattr(self, "generation_config", None)
-        config = config or GenerationConfig(do_sample=True, pad_token_id=padding, **self._sampling_options())
-        prompts = [torch.tensor(ids, device=self.accelerator.device) for ids in prompt_ids]
-        mask = pad([torch.ones_like(ids) for ids in prompts], padding_side="left")
-        was_training = model.training
-        sequences = model.eval().generate(
-            input_ids=pad(prompts, padding, "left"), attention_mask=mask, generation_config=config
-        )
-        model.train(was_training)
-        replies = sequences[:, mask.size(1) :]
-        ended = torch.isin(replies, torch.tensor(self.eos_token_ids, device=replies.device)).long()
-        return [reply[kept].tolist() for reply, kept in zip(replies, ended.cumsum(1) == ended, strict=True)]
+                # With vLLM, TRL makes no config.
+                config = getattr(self, "generation_config", None) or GenerationConfig(
+                    do_sample=True, pad_token_id=self._tokenizer.pad_token_id, **self._sampling_options()
+                )
+                return generate_replies(model, prompt_ids, config), None, None
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> tuple:
         statistics = kwargs.get("compute_entropy", False)
@@ -175,9 +160,15 @@ class _SaveBetweenRollouts(TrainerCallback):
     waiting = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        micro_batches = state.global_step * args.gradient_accumulation_steps
-        between = micro_batches % (args.steps_per_generation * args.num_iterations) == 0 or control.should_training_stop
-        due = self.waiting or control.should_save
-        control.should_save, self.waiting = due and between, due and not between
+        between = _micro_batches_into_rollout(args, state) == 0 or control.should_training_stop
+        # Under `best`, it is an evaluation that brings a checkpoint.
+        trigger = "should_evaluate" if args.save_strategy == "best" else "should_save"
+        due = self.waiting or getattr(control, trigger)
+        self.waiting = due and not between
+        setattr(control, trigger, due and between)
         if args.load_best_model_at_end and due:
             control.should_evaluate = between
+
+
+def _micro_batches_into_rollout(args: Any, state: Any) -> int:
+    return state.global_step * args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations)

@@ -15,17 +15,19 @@ from trl import GRPOTrainer
 from trl.trainer.utils import nanstd
 
 from ...negotiation import RewardNegotiator
+from ...report import sample_of
+from ...rewards.calling import check_finite
 from ...rewards.reference import ReferenceRewards, fill_missing
 from ...rewards.sources import RewardSources, stakeholders_with_rewards
 from ...stakeholder import Stakeholders
-from ..negotiating import NegotiatingTrainer
 from .config import CGAOGRPOConfig
 from .rollouts import RolloutTrainer
 
 Rows = list[dict[str, Any]]
+_SAMPLES = 4
 
 
-class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
+class CGAOGRPOTrainer(RolloutTrainer):
     """GRPO for several stakeholders, whose weights are renegotiated after each rollout.
 
     It takes the arguments of TRL's `GRPOTrainer`. Each of `reward_funcs` becomes a stakeholder, and `reward_weights`
@@ -56,15 +58,16 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
             stakeholders, reward_funcs, args.reward_weights, reward_processing_classes
         )
         _check_prompts(train_dataset, args.generation_batch_size // args.num_generations)
-        sources = RewardSources(args)
-        functions = [sources.function_for(stakeholder) for stakeholder in self.stakeholders]
+        loading = {"dtype": "bfloat16" if args.bf16 else "float32", "trust_remote_code": args.trust_remote_code}
+        self._sources = RewardSources(args.device, loading | (args.model_init_kwargs or {}), args.chat_template_kwargs)
+        functions = [self._sources.function_for(stakeholder) for stakeholder in self.stakeholders]
         args.reward_weights = [float(stakeholder.entitlement) for stakeholder in self.stakeholders]
         super().__init__(
             model, functions, args, train_dataset, eval_dataset, processing_class, None, *trl_args, **trl_kwargs
         )
-        sources.eos_token_ids = self.eos_token_ids
+        self._sources.eos_token_ids = self.eos_token_ids
         self.reward_func_names = self.stakeholder_names
-        self.negotiator = RewardNegotiator(args.reward_weights, **args.negotiation_options())
+        self.negotiator = RewardNegotiator(**self._negotiator_arguments())
         self._signs = np.array([-1.0 if stakeholder.cost else 1.0 for stakeholder in self.stakeholders])
         self._references = {mode: ReferenceRewards(len(self.stakeholders)) for mode in ("train", "eval")}
         self._held_out: dict[int, list[np.ndarray]] = defaultdict(list)
@@ -81,12 +84,13 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         mode, reference, rows = self._mode, self._references[self._mode], gather_object(list(inputs))
         self._prompt_keys = [_key(row) for row in rows]
         self._score_reference(dict(zip(self._prompt_keys, rows, strict=True)))
-        self._weights = self.negotiator.outcome.weights
+        self._weights = self.negotiator.weights
         rollout = super()._generate_and_score_completions(inputs)
         self._log_rewards_as_scored()
 
         if mode == "train":
-            self._renegotiate(reference.measure(self._prompt_keys, self._rewards, self._group_size))
+            earlier = self.negotiator.state["samples"]
+            self._renegotiate(reference.measure(self._prompt_keys, self._rewards, self._group_size, earlier))
         else:
             for key, advances in zip(
                 self._prompt_keys, self._rewards - reference.means(self._prompt_keys), strict=True
@@ -124,13 +128,13 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
     def _score(self, *arguments: Any) -> np.ndarray:
         """All processes' rewards (replies, n), with costs negated, and NaN for no opinion."""
         rewards = super()._calculate_rewards(*arguments).cpu().double().numpy()
-        if (infinite := np.isinf(rewards).any(axis=0)).any():
-            raise ValueError(f"The reward of {self.stakeholder_names[infinite.argmax()]!r} is infinite.")
+        check_finite(rewards, self.stakeholder_names)
         return self._signs * rewards
 
     def _calculate_rewards(self, *arguments: Any) -> Tensor:
         """Sets `reward_weights`, which TRL reads right after, to the negotiated weights on standardised rewards."""
         self._rewards = rewards = self._score(*arguments)
+        self._keep_samples(*arguments[1:3])
         reference, weights = self._references[self._mode], self._weights
         reference.find_missing_scales(self._prompt_keys, rewards)
         # Under `normalize_then_sum`, TRL standardises each reward itself and skips the missing ones.
@@ -140,6 +144,13 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
                 weights = weights / reference.scales
         self.reward_weights = torch.tensor(weights, dtype=torch.float)
         return torch.tensor(rewards, dtype=torch.float, device=self.accelerator.device)
+
+    def _keep_samples(self, prompts: list, completions: list) -> None:
+        scores = self._own_part(self._rewards * self._signs)
+        self.record_extras["samples"] = [
+            sample_of(prompts[row], completions[row], rewards=self._by_name(scores[row]))
+            for row in range(0, len(prompts), self._group_size)[:_SAMPLES]
+        ]
 
     def _log_rewards_as_scored(self) -> None:
         """TRL has just logged them negated or filled in, and their sum under weights that move."""
@@ -155,28 +166,26 @@ class CGAOGRPOTrainer(NegotiatingTrainer, RolloutTrainer):
         self._held_out.clear()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         by_prompt = np.ma.stack([np.ma.masked_invalid(advances).mean(axis=0) for advances in self._held_out.values()])
-        metrics: dict[str, float] = {}
-        entitled_gains = []
-        for stakeholder, gains in zip(self.stakeholders, (by_prompt / self._references["eval"].scales).T, strict=True):
-            if gains.count():
-                own = self._gain_metrics(gains.compressed()) | {"prompts": int(gains.count())}
-                metrics |= {f"cgao/{metric}/{stakeholder.name}": value for metric, value in own.items()}
-                entitled_gains += [own["gain"]] if stakeholder.entitlement else []
-        if entitled_gains:
-            metrics["cgao/worst_gain"] = min(entitled_gains)
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        results = {
+            name: self._gain_metrics(gains.compressed()) | {"prompts": int(gains.count())}
+            for name, gains in zip(self.stakeholder_names, (by_prompt / self._references["eval"].scales).T, strict=True)
+            if gains.count()
+        }
+        output.metrics.update(self._held_out_summary(results, metric_key_prefix))
         return output
 
     def _resumable_state(self) -> dict[str, np.ndarray]:
         state = super()._resumable_state()
         for mode, reference in self._references.items():
             state |= {f"reference/{mode}/{name}": value for name, value in reference.state().items()}
-        return state
+        return state | {f"median/{name}": median.calibration for name, median in self._sources.medians.items()}
 
     def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
         super()._resume(state, order)
         for mode, reference in self._references.items():
             reference.restore({name: state[f"reference/{mode}/{name}"] for name in reference.state()}, order)
+        for name, median in self._sources.medians.items():
+            median.calibration[:] = state[f"median/{name}"]
 
 
 def replace_latest(log: Any, values: list[float]) -> None:

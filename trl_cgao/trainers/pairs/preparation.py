@@ -2,9 +2,11 @@
 
 import copy
 from collections import Counter
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
+from trl import DPOTrainer
 
 from ...data.rows import labels_of, separate_prompt
 from ...data.truncation import truncate
@@ -18,6 +20,12 @@ def with_prompts(dataset: Pairs) -> Pairs:
     if "prompt" in next(iter(dataset)):
         return dataset
     return dataset.map(separate_prompt, input_columns=["chosen", "rejected"])
+
+
+def tokenize_pairs(dataset: Pairs, tokenizer: Any) -> Pairs:
+    """`prompt_ids`, `chosen_ids` and `rejected_ids`, as TRL's `DPOTrainer` makes them, without dropping any row."""
+    trainer, args = SimpleNamespace(_tokenizer=tokenizer), SimpleNamespace(max_length=None, dataset_num_proc=None)
+    return DPOTrainer._prepare_dataset(trainer, dataset, tokenizer, args, "held-out")
 
 
 def without_length_limit(args: Any) -> Any:

@@ -93,7 +93,11 @@ class PairTrainer(StakeholderTrainer):
 
     def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor) -> dict[str, float]:
         """One stakeholder's metrics, from the pairs on which it has an opinion."""
-        metrics: dict[str, float] = {"loss": losses.mean().item(), "pairs": len(labels)}
+        metrics: dict[str, float] = {
+            "loss": losses.mean().item(),
+            "pairs": len(labels),
+            "ties": int((labels == 0.5).sum()),
+        }
         if (decided := labels != 0.5).any():
             # A margin of exactly 0, as before training, is half right.
             metrics["accuracy"] = (torch.sign((labels - 0.5) * margins)[decided].mean().item() + 1) / 2
@@ -109,13 +113,11 @@ class PairTrainer(StakeholderTrainer):
         for i, stakeholder in enumerate(self.stakeholders):
             if (labelled := ~pairs["labels"][:, i].isnan()).any():
                 results[stakeholder.name] = self._held_out_metrics(**{k: v[labelled, i] for k, v in pairs.items()})
-        metrics = {f"cgao/{key}/{name}": value for name, own in results.items() for key, value in own.items()}
+        output.metrics.update(self._held_out_summary(results, metric_key_prefix))
         # By entitlement, not by the moving weights, so that evaluations can be compared.
         if entitled := [s for s in self.stakeholders if s.entitlement and s.name in results]:
-            metrics["loss"] = fmean([results[s.name]["loss"] for s in entitled], [s.entitlement for s in entitled])
-            if gains := [results[s.name]["gain"] for s in entitled if "gain" in results[s.name]]:
-                metrics["cgao/worst_gain"] = min(gains)
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+            losses = [results[stakeholder.name]["loss"] for stakeholder in entitled]
+            output.metrics[f"{metric_key_prefix}_loss"] = fmean(losses, [s.entitlement for s in entitled])
         return output
 
 

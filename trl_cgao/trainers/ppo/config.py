@@ -1,8 +1,7 @@
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, fields
 
-from ..config import check_choice
+from ...checks import check_choice, check_range, option
 from ..grpo.config import CGAOGRPOConfig
 
 # Inherited options that PPO sets from one of its own.
@@ -24,39 +23,33 @@ _REFUSED = {
 }
 
 
-def _option(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
-
-
 @dataclass
 class CGAOPPOConfig(CGAOGRPOConfig):
     """Configuration of `CGAOPPOTrainer`: `CGAOGRPOConfig`, and the options and defaults of TRL 1.12's `PPOConfig`."""
 
-    learning_rate: float = _option(3e-6, "The initial learning rate for AdamW.")
-    temperature: float = _option(0.7, "The temperature for sampling.")
-    num_generations: int = _option(1, "Replies sampled for each prompt.")
-    disable_dropout: bool = _option(True, "Dropout would make the ratio differ from 1 before any update.")
-    num_iterations: int | None = _option(None, "Set `num_ppo_epochs` instead.")
-    epsilon: float | None = _option(None, "Set `cliprange` instead.")
-    max_completion_length: int | None = _option(None, "Set `response_length` instead.")
-    response_length: int = _option(53, "The most tokens in a reply.")
-    num_ppo_epochs: int = _option(4, "Passes over each rollout.")
-    total_episodes: int | None = _option(None, "Replies to train on in all. Sets `max_steps`.")
-    kl_coef: float = _option(0.05, "The penalty for each nat of KL, in standard deviations of the rewards.")
-    kl_estimator: str = _option("k1", "`k1` (the log-ratio) or `k3`.")
-    cliprange: float = _option(0.2, "How far the policy's ratio may move from 1.")
-    cliprange_value: float = _option(0.2, "How far a value may move within one rollout.")
-    vf_coef: float = _option(0.1, "The weight of the value loss.")
-    gamma: float = _option(1.0, "The discount factor.")
-    lam: float = _option(0.95, "λ of generalised advantage estimation.")
-    missing_eos_penalty: float | None = _option(
-        None, "Taken off an unfinished reply's rewards, in standard deviations."
-    )
-    whiten_rewards: bool = _option(False, "Scale each stakeholder's per-token rewards to unit variance.")
+    learning_rate: float = option(3e-6, "The initial learning rate for AdamW.")
+    temperature: float = option(0.7, "The temperature for sampling.")
+    num_generations: int = option(1, "Replies sampled for each prompt.")
+    disable_dropout: bool = option(True, "Dropout would make the ratio differ from 1 before any update.")
+    num_iterations: int | None = option(None, "Set `num_ppo_epochs` instead.")
+    epsilon: float | None = option(None, "Set `cliprange` instead.")
+    max_completion_length: int | None = option(None, "Set `response_length` instead.")
+    response_length: int = option(53, "The most tokens in a reply.")
+    num_ppo_epochs: int = option(4, "Passes over each rollout.")
+    total_episodes: int | None = option(None, "Replies to train on in all. Sets `max_steps`.")
+    kl_coef: float = option(0.05, "The penalty for each nat of KL, in standard deviations of the rewards.")
+    kl_estimator: str = option("k1", "`k1` (the log-ratio) or `k3`.")
+    cliprange: float = option(0.2, "How far the policy's ratio may move from 1.")
+    cliprange_value: float = option(0.2, "How far a value may move within one rollout.")
+    vf_coef: float = option(0.1, "The weight of the value loss.")
+    gamma: float = option(1.0, "The discount factor.")
+    lam: float = option(0.95, "λ of generalised advantage estimation.")
+    missing_eos_penalty: float | None = option(None, "Taken off an unfinished reply's rewards, in standard deviations.")
+    whiten_rewards: bool = option(False, "Scale each stakeholder's per-token rewards to unit variance.")
 
     def __post_init__(self) -> None:
         self._check_own_options()
-        inherited = {option.name: option.default for option in fields(CGAOGRPOConfig)}
+        inherited = {entry.name: entry.default for entry in fields(CGAOGRPOConfig)}
         for name, reason in _REFUSED.items():
             if getattr(self, name) != inherited[name]:
                 raise ValueError(f"PPO cannot honour `{name}={getattr(self, name)!r}`: {reason}.")
@@ -91,9 +84,9 @@ class CGAOPPOConfig(CGAOGRPOConfig):
             **dict.fromkeys(["num_generations", "response_length", "num_ppo_epochs", "total_episodes"], (1, math.inf)),
             **dict.fromkeys(["gamma", "lam"], (0, 1)),
         }
-        for name, (lowest, highest) in ranges.items():
-            if (value := getattr(self, name)) is not None and not lowest <= value <= highest:
-                raise ValueError(f"`{name}` must be between {lowest} and {highest}, got {value}.")
+        for name, limits in ranges.items():
+            if (value := getattr(self, name)) is not None:
+                check_range(name, value, *limits)
 
     def _steps_from_episodes(self, episodes: int) -> None:
         if self.max_steps > 0:

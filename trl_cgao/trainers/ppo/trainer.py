@@ -66,7 +66,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         if "old_per_token_logps" not in rollout:
             rollout["old_per_token_logps"] = self._log_probs(self.model, rollout)
         rollout["old_values"] = self._take_values(mask.size(1))
-        reference, context = self._as_reference()
+        reference, context = self.as_reference()
         with context:
             kl = kl_penalties(
                 rollout["old_per_token_logps"], self._log_probs(reference, rollout), self.args.kl_estimator
@@ -120,7 +120,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         values = self._take_values(mask.size(1))
         losses = clipped_value_losses(values, inputs["old_values"], inputs["returns"], self.args.cliprange_value)
         # A monitored stakeholder's critic must not pull on the backbone.
-        entitled = torch.tensor([s.entitlement > 0 for s in self.stakeholders], device=mask.device)
+        entitled = torch.tensor([s.is_trained_for for s in self.stakeholders], device=mask.device)
         summed = (losses * mask[..., None] * (inputs["scored"] & entitled)[:, None]).sum() / entitled.sum()
 
         # The same mean over the optimizer step's tokens as the policy loss.

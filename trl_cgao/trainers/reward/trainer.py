@@ -1,4 +1,5 @@
 import dataclasses
+import math
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -52,6 +53,8 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         self.stakeholders = find_stakeholders(stakeholders, train_dataset, eval_dataset)
         if idle := [stakeholder.name for stakeholder in self.stakeholders if not stakeholder.entitlement]:
             raise ValueError(f"The `entitlement` of {idle[0]!r} must be above 0, or its head would never be trained.")
+        if floored := [stakeholder.name for stakeholder in self.stakeholders if stakeholder.min_gain is not None]:
+            raise ValueError(f"Leave out the `min_gain` of {floored[0]!r}: it is for training a policy.")
         if isinstance(model, str) and Heads.load(model):
             trainable = {"dtype": "float32", "is_trainable": True, "trust_remote_code": args.trust_remote_code}
             model = load_classifier(model, **trainable | (args.model_init_kwargs or {}))
@@ -74,7 +77,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         # Decayed count, sum and sum of squares of each head's scores.
         self._moments = np.zeros((3, len(self.stakeholders)))
         self._attach_heads()
-        self._set_up_model()
+        self._finish_set_up()
 
     def _show_trl_one_label(self, config: Any) -> None:
         """TRL refuses a model with several heads, but training one further is fine if they are for the same names."""
@@ -134,6 +137,10 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         error = torch.bincount(bins, weights=confidence - right).abs().sum().item() / len(labels)
         return super()._held_out_metrics(labels, margins, losses) | {"calibration_error": error}
 
+    def _benefit(self, name: str, metrics: dict[str, float]) -> float:
+        """How much lower the loss is than a coin toss's."""
+        return math.log(2) - metrics["loss"]
+
     def _follow_scales(self, scores: Tensor) -> None:
         seen = self.accelerator.gather(scores).cpu().double().numpy()
         self._moments = _SCALE_DECAY ** len(seen) * self._moments + [(seen**power).sum(axis=0) for power in range(3)]
@@ -155,9 +162,10 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         self.model.config.cgao_heads = dataclasses.asdict(heads)
 
     def _resumable_state(self) -> dict[str, np.ndarray]:
-        return {"score_moments": self._moments}
+        return super()._resumable_state() | {"score_moments": self._moments}
 
     def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
+        super()._resume(state, order)
         self._moments = state["score_moments"]
         self._attach_heads()
 

@@ -1,0 +1,31 @@
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from released import METHODS, trainer_for
+from safetensors.numpy import load_file
+from transformers import TrainerCallback
+
+from trl_cgao import write_report
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(Path(__file__).parent.glob("recorded/checkpoints_*.zip")), ids=lambda p: p.stem
+)
+@pytest.mark.parametrize("method", METHODS)
+def test_released_checkpoints_resume_whole_and_their_records_are_read(tiny_neo, tmp_path, archive, method):
+    zipfile.ZipFile(archive).extractall(tmp_path)
+    checkpoint, trainer, restored = tmp_path / method, trainer_for(method, tiny_neo, tmp_path / "out"), {}
+
+    class LookAtTheStart(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            restored.update({name: value.copy() for name, value in trainer._resumable_state().items()})
+
+    trainer.add_callback(LookAtTheStart)
+    assert trainer.train(str(checkpoint)).global_step == 8
+    for name, value in load_file(checkpoint / "cgao_state.safetensors").items():
+        np.testing.assert_array_equal(restored[name], value)
+    (result,) = write_report([checkpoint], tmp_path / "report.html")
+    assert result.run == json.loads((checkpoint / "cgao_run.json").read_text())

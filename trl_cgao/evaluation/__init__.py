@@ -1,0 +1,6 @@
+"""Measuring trained models on held-out data."""
+
+from .evaluate import evaluate
+from .options import EvaluationOptions
+
+__all__ = ["EvaluationOptions", "evaluate"]

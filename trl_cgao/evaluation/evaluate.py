@@ -1,0 +1,156 @@
+"""Several models, measured alike."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from accelerate import PartialState
+from datasets import Dataset
+
+from ..checks import import_extra
+from ..forward import is_adapter
+from ..hardware import has_accelerator, has_fast_bfloat16, reclaim_cpu_cores
+from ..records import FORMAT_VERSION, Record
+from ..rewards.sources import RewardSources, stakeholders_with_rewards
+from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
+from ..trainers.pairs.labels import check_known, count_labels
+from ..trainers.pairs.preparation import with_prompts
+from .bootstrap import Estimate
+from .options import EvaluationOptions
+from .pairs import HeldOutPairs
+from .policy import Policy, before_training, load_policy, reference_of, run_of
+from .replies import Judges, Replies, choose_prompts
+
+
+def evaluate(
+    models: str | os.PathLike | Sequence[str | os.PathLike],
+    dataset: Dataset | None = None,
+    stakeholders: Stakeholders | None = None,
+    reward_model: Any = None,
+    **options: Any,
+) -> Record:
+    """What each stakeholder gets from each model, how sure that is, and what it cost the model.
+
+    Args:
+        models: Adapters or whole models: folders or hub names.
+        dataset: Held-out preference pairs, or prompts. A column `group` gives the parity gap.
+        stakeholders: As for the trainers. Those with a `reward` score sampled replies.
+        reward_model: As for `CGAOPPOTrainer`.
+        **options: Any field of `EvaluationOptions`.
+
+    Returns:
+        The contents of `cgao_evaluation.json`.
+    """
+    names = [models] if isinstance(models, str | os.PathLike) else models
+    return Evaluation(list(map(str, names)), dataset, stakeholders, reward_model, EvaluationOptions(**options))()
+
+
+@dataclass
+class _Measured:
+    """What one policy gave. A reference's serves all the models that share it."""
+
+    costs: dict[str, Estimate] = field(default_factory=dict)
+    pair_log_probs: Any = None
+    replies: Any = None
+    rewards: Any = None
+
+
+class Evaluation:
+    """Checks its arguments, which are those of `evaluate`, before any model loads. Calling it does the work."""
+
+    def __init__(
+        self,
+        models: list[str],
+        dataset: Dataset | None,
+        stakeholders: Stakeholders | None,
+        reward_model: Any,
+        options: EvaluationOptions,
+    ) -> None:
+        if not models or len(set(models)) < len(models):
+            raise ValueError(f"Name at least one model, and each once, got {models}.")
+        if dataset is None and (stakeholders is not None or reward_model is not None or not options.benchmarks):
+            raise ValueError("There is no held-out data. Without any, only `benchmarks` can be measured.")
+        self._models, self._options = models, options
+        self._references = {name: self._other_reference(name, dataset is not None) for name in models}
+
+        listed = [] if stakeholders is None else as_stakeholders(stakeholders)
+        has_rewards = reward_model is not None or any(stakeholder.reward is not None for stakeholder in listed)
+        self._rewarded = stakeholders_with_rewards(listed or None, reward_model, None, None) if has_rewards else []
+        self._pairs = with_prompts(dataset) if dataset and "chosen" in dataset.column_names else None
+        self._entitlements = self._entitlements_on_pairs(listed) if self._pairs else {}
+        self._prompts = [] if dataset is None else choose_prompts(self._pairs or dataset, options)
+        if not self._prompts and (has_rewards or (dataset is not None and not self._pairs)):
+            raise ValueError("Rewards and prompts need sampled replies, but there is no prompt or `max_prompts` is 0.")
+        if options.benchmarks:
+            import_extra("lm_eval", "benchmarks")
+            from . import benchmarks
+
+            self._run_tasks, self._tasks = benchmarks.run_tasks, benchmarks.load_tasks(options.benchmarks)
+
+    def __call__(self) -> Record:
+        if on_cpu := not has_accelerator():
+            reclaim_cpu_cores()
+        dtype = self._options.dtype or ("bfloat16" if has_fast_bfloat16(on_cpu) else "float32")
+        self._loading = {"dtype": dtype, "trust_remote_code": self._options.trust_remote_code}
+        sources = RewardSources(PartialState().device, self._loading)
+        self._judges = Judges(self._rewarded, sources) if self._rewarded else None
+        self._baselines: dict[tuple, _Measured] = {}
+        settings = asdict(self._options) | {"dtype": dtype}
+        return {"format_version": FORMAT_VERSION, "options": settings, "models": list(map(self._model, self._models))}
+
+    def _other_reference(self, name: str, needs_one: bool) -> str | None:
+        """None for an adapter that holds its own reference."""
+        if is_adapter(name) or self._options.reference:
+            return self._options.reference
+        if (reference := reference_of(name)) is None and needs_one:
+            raise ValueError(f"{name} is a whole model. Name the one that it was trained from as `reference`.")
+        return reference or name
+
+    def _entitlements_on_pairs(self, listed: list[Stakeholder]) -> dict[str, float]:
+        claims = {stakeholder.name: float(stakeholder.entitlement) for stakeholder in listed}
+        labelled = count_labels(self._pairs, "dataset", list(claims))
+        # Rewards need not have the names of those who labelled the pairs.
+        if listed and not self._rewarded:
+            check_known(labelled, list(claims), "the data")
+        return {name: claims.get(name, 1.0) for name in sorted(labelled)}
+
+    def _model(self, name: str) -> Record:
+        options, policy = self._options, load_policy(name, **self._loading)
+        if (other := self._references[name]) is None:
+            reference = before_training(policy)
+        else:
+            reference = policy if other == name else load_policy(other, **self._loading)
+        if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
+            raise ValueError(f"{name} and its reference {reference.name} have different vocabularies.")
+        reference = replace(reference, tokenizer=policy.tokenizer)
+        max_length = min(options.max_length, policy.max_length or options.max_length)
+        pairs = HeldOutPairs.of(self._pairs, list(self._entitlements), policy, max_length) if self._pairs else None
+
+        key = reference.name, len(policy.tokenizer), str(policy.tokenizer.chat_template), str(policy.eos_token_ids)
+        if key not in self._baselines:
+            self._baselines[key] = self._measure(reference, reference, pairs)
+        baseline = self._baselines[key]
+        own = baseline if reference.name == name else self._measure(policy, reference, pairs)
+        result = {"name": name, "reference": reference.name, "costs": own.costs, "reference_costs": baseline.costs}
+        if pairs:
+            log_ratios: np.ndarray = own.pair_log_probs - baseline.pair_log_probs
+            result["pairs"] = pairs.fairness(log_ratios, options.beta, self._entitlements, options.seed)
+        if self._judges:
+            result["replies"] = self._judges.fairness(own.rewards, baseline.rewards, own.replies, options.seed)
+        return result | {"samples": own.replies.samples(baseline.replies) if own.replies else [], "run": run_of(name)}
+
+    def _measure(self, policy: Policy, reference: Policy, pairs: HeldOutPairs | None) -> _Measured:
+        options, measured = self._options, _Measured()
+        if pairs:
+            measured.pair_log_probs = pairs.log_probs(policy)
+            measured.costs["perplexity"] = pairs.perplexity(measured.pair_log_probs, options.seed)
+        if self._prompts:
+            measured.replies = replies = Replies.sampled(policy, self._prompts, options, options.num_generations)
+            measured.costs |= replies.costs(policy, reference, options)
+            measured.costs |= {} if pairs else replies.prompt_perplexity(policy, options.seed)
+            measured.rewards = self._judges.score(replies, policy) if self._judges else None
+        if options.benchmarks:
+            measured.costs |= self._run_tasks(policy, self._tasks, options.seed)
+        return measured

@@ -1,0 +1,36 @@
+from dataclasses import dataclass, field
+
+from ..checks import check_range, option
+
+
+@dataclass
+class EvaluationOptions:
+    """How models are measured."""
+
+    reference: str | None = option(
+        None, "The model to compare with. By default what an adapter's training started from."
+    )
+    beta: float = option(0.1, "DPO's β, which scales the gain on pairs.")
+    max_length: int = option(1024, "The most tokens in a prompt and a reply, if the model has room for them.")
+    max_prompts: int = option(200, "The most prompts to sample replies for. With 0, no reply is sampled.")
+    num_generations: int = option(4, "Replies to each prompt, from the model and from its reference.")
+    max_new_tokens: int = option(64, "The most tokens in a sampled reply.")
+    temperature: float = option(1.0, "The temperature for sampling.")
+    benchmarks: list[str] = field(
+        default_factory=list,
+        metadata={"help": "`truthfulqa` and `winogrande`: from the hub, or as `NAME=PATH` from a file or folder."},
+    )
+    seed: int = option(0, "Seeds the choice of prompts, the replies and the bootstrap.")
+    dtype: str | None = option(
+        None,
+        "The type of the weights. By default bfloat16 where it is fast, and else float32.",
+        choices=["bfloat16", "float16", "float32"],
+    )
+    trust_remote_code: bool = option(False, "Run code that comes with a model.")
+
+    def __post_init__(self) -> None:
+        for name in ("beta", "temperature"):
+            check_range(name, getattr(self, name), above=True)
+        lowest = {"max_length": 2, "max_prompts": 0, "num_generations": 2, "max_new_tokens": 1, "seed": 0}
+        for name, limit in lowest.items():
+            check_range(name, getattr(self, name), lowest=limit)

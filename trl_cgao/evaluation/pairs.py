@@ -1,0 +1,70 @@
+"""What a model does to the margins of held-out preference pairs."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from datasets import Dataset
+
+from ..data.rows import labels_of
+from ..data.splits import prompt_lot
+from ..records import Record
+from ..trainers.dpo.meter import pair_gains
+from ..trainers.pairs.preparation import fit_pairs, tokenize_pairs, with_prompts
+from .bootstrap import Estimate, perplexity
+from .fairness import Outcomes, numbered, shapley_weights, summarise
+from .policy import Policy, Tokens
+
+
+@dataclass(frozen=True)
+class HeldOutPairs:
+    """P pairs as 2P sequences, each chosen reply before its rejected one, tokenised as `CGAODPOTrainer` does it."""
+
+    prompts: Tokens
+    replies: Tokens
+    labels: np.ndarray  # (P, n), NaN for no opinion
+    prompt_numbers: np.ndarray  # (P,)
+    groups: list[Hashable | None]
+
+    @classmethod
+    def of(cls, pairs: Dataset, names: list[str], policy: Policy, max_length: int) -> "HeldOutPairs":
+        tokenized = tokenize_pairs(with_prompts(pairs), policy.tokenizer)
+        if not (rows := fit_pairs(tokenized, max_length, policy.tokenizer.bos_token_id)[0].to_list()):
+            raise ValueError("The evaluation data has no usable pair.")
+        labels = [labels_of(row, names[0]) for row in rows]
+        return cls(
+            [row["prompt_ids"] for row in rows for _ in range(2)],
+            [row[f"{side}_ids"] for row in rows for side in ("chosen", "rejected")],
+            np.array([[own.get(name, np.nan) for name in names] for own in labels]),
+            numbered([prompt_lot(row, 0) for row in rows]),
+            [row.get("group") for row in rows],
+        )
+
+    def log_probs(self, policy: Policy) -> np.ndarray:
+        """(P, 2)"""
+        return policy.log_probs(self.prompts, self.replies).reshape(-1, 2)
+
+    def fairness(self, log_ratios: np.ndarray, beta: float, entitlements: dict[str, float], seed: int) -> Record:
+        """From the policy's `log_probs` less the reference's."""
+        present = ~np.isnan(self.labels).all(axis=0)
+        entitlements = {name: w for (name, w), has in zip(entitlements.items(), present, strict=True) if has}
+        labels, margins = self.labels[:, present], beta * (log_ratios[:, :1] - log_ratios[:, 1:])
+        gains = pair_gains(torch.from_numpy(labels), torch.from_numpy(margins)).numpy()
+        satisfaction = (np.sign(gains) + 1) / 2
+        metrics = {
+            "gain": gains,
+            "accuracy": np.where(labels == 0.5, np.nan, satisfaction),
+            "satisfaction": satisfaction,
+        }
+        # Agreement from the labels alone, so that the weights are the same for every model.
+        votes, counts = np.nan_to_num(2 * labels - 1), (~np.isnan(labels)).sum(axis=0)
+        weights = shapley_weights(votes.T @ votes / np.sqrt(np.outer(counts, counts)), entitlements)
+        return summarise(Outcomes(metrics, self.prompt_numbers, self.groups), entitlements, weights, seed)
+
+    def perplexity(self, log_probs: np.ndarray, seed: int) -> Estimate:
+        """Of the reply of each pair that its stakeholders prefer on average."""
+        preferred = np.arange(len(log_probs)), (np.nanmean(self.labels, axis=1) < 0.5).astype(int)
+        tokens = np.array([len(reply) for reply in self.replies]).reshape(-1, 2)
+        log_probs, tokens = (np.bincount(self.prompt_numbers, part[preferred]) for part in (log_probs, tokens))
+        return perplexity(log_probs, tokens, seed)

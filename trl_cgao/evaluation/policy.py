@@ -1,0 +1,127 @@
+"""A trained model and its reference, behind one way to score and to sample."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from transformers import GenerationConfig
+from transformers.utils import find_adapter_config_file
+from trl.trainer.utils import use_adapter
+
+from ..forward import (
+    Sampling,
+    base_of,
+    enable_packing,
+    generate_replies,
+    load_language_model,
+    packing_obstacle,
+    reply_log_probs,
+    sample_replies,
+)
+from ..records import RUN_FILE, Record, read_record
+from ..rewards.batching import by_token_budget, length_limit
+from ..rewards.loading import load_tokenizer
+
+Tokens = list[list[int]]
+
+_REPLIES_AT_ONCE = 64
+_TIMED_TOKENS, _TIMED_REPLIES = 32, 3
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`model` as it behaves inside `context`. Policies of the same `name` are the same."""
+
+    name: str
+    model: Any
+    tokenizer: Any
+    packs: bool
+    context: Callable[[], AbstractContextManager] = nullcontext
+
+    @classmethod
+    def of(cls, name: str, model: Any, tokenizer: Any) -> "Policy":
+        if packs := packing_obstacle(model) is None:
+            enable_packing(model)
+        return cls(name, model, tokenizer, packs)
+
+    @property
+    def max_length(self) -> int | None:
+        return length_limit(self.model, None)
+
+    @property
+    def eos_token_ids(self) -> list[int]:
+        saved = self.model.generation_config.eos_token_id
+        return sorted({self.tokenizer.eos_token_id, *(saved if isinstance(saved, list) else [saved])} - {None})
+
+    @torch.no_grad()
+    def log_probs(self, prompts: Tokens, replies: Tokens, temperature: float = 1.0) -> np.ndarray:
+        """(replies,) the log-probability of each reply after its prompt."""
+        totals = np.zeros(len(replies))
+        sequences = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+        with self.context():
+            for rows in by_token_budget(sequences, self.model.device):
+                part = [prompts[row] for row in rows], [replies[row] for row in rows]
+                totals[rows] = reply_log_probs(self.model, *part, self.packs, temperature).cpu().numpy()
+        return totals
+
+    def sample(self, prompts: Tokens, max_new_tokens: int, temperature: float, seed: int) -> Tokens:
+        """One reply to each prompt. All policies draw the same noise, so replies differ only where policies do."""
+        sampling, replies = Sampling(max_new_tokens, self.eos_token_ids, temperature=temperature), []
+        draw = sample_replies if self.packs else partial(self._generate, do_sample=True)
+        with self.context(), torch.random.fork_rng():
+            for start in range(0, len(prompts), _REPLIES_AT_ONCE):
+                torch.manual_seed(seed << 32 | start)
+                replies += draw(self.model, prompts[start : start + _REPLIES_AT_ONCE], sampling)
+        return replies
+
+    def latency_ms(self, prompt: list[int]) -> float:
+        """The median time that transformers' `generate` takes for one reply of a fixed length."""
+        sampling, seconds = Sampling(_TIMED_TOKENS, self.eos_token_ids, min_new_tokens=_TIMED_TOKENS), []
+        with self.context():
+            for _ in range(_TIMED_REPLIES):
+                start = time.perf_counter()
+                self._generate(self.model, [prompt[-4 * _TIMED_TOKENS :]], sampling, do_sample=False)
+                seconds.append(time.perf_counter() - start)
+        return 1000 * median(seconds)
+
+    def _generate(self, model: Any, prompts: Tokens, sampling: Sampling, do_sample: bool) -> Tokens:
+        options = vars(sampling) | ({"top_k": 0} if do_sample else {})
+        config = GenerationConfig(**options, do_sample=do_sample, pad_token_id=self.eos_token_ids[0])
+        return generate_replies(model, prompts, config)
+
+
+def run_of(name: str) -> Record | None:
+    return read_record(file) if (file := Path(name, RUN_FILE)).is_file() else None
+
+
+def reference_of(name: str) -> str | None:
+    """The model from which the training of the whole model `name` started, if its record says so."""
+    return (run_of(name) or {}).get("model")
+
+
+def load_policy(name: str, **loading: Any) -> Policy:
+    """A whole model or an adapter, from a folder or the hub. `loading` goes to `from_pretrained`."""
+    model = load_language_model(name, **loading)
+    tokenizer = load_tokenizer(name, model, trust_remote_code=loading.get("trust_remote_code", False))
+    # Sampling options saved with a model would make the replies differ from the probabilities that are scored.
+    tokens = {name: getattr(model.generation_config, name) for name in ("eos_token_id", "decoder_start_token_id")}
+    model.generation_config = base_of(model).generation_config = GenerationConfig(**tokens)
+    return Policy.of(name, model.to(PartialState().device).eval(), tokenizer)
+
+
+def before_training(policy: Policy) -> Policy:
+    """An adapter's base model or, if training continued an earlier adapter, the copy of it that TRL saves in `ref`."""
+    model = policy.model
+    if find_adapter_config_file(policy.name, subfolder="ref") is None:
+        base = model.peft_config["default"].base_model_name_or_path
+        return replace(policy, name=base, context=model.disable_adapter)
+    model.load_adapter(policy.name, "ref", subfolder="ref")
+    return replace(policy, name=f"{policy.name}/ref", context=partial(use_adapter, model.eval(), "ref"))

@@ -1,0 +1,173 @@
+"""Replies sampled for held-out prompts, and what the stakeholders' rewards make of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from transformers import TrainerState
+
+from ..data.rows import Row, Text
+from ..data.splits import prompt_lot
+from ..data.truncation import cut_prompt
+from ..records import Record
+from ..report import sample_of
+from ..rewards.calling import call_reward, check_finite
+from ..rewards.reference import ReferenceRewards
+from ..rewards.sources import RewardSources
+from ..stakeholder import Stakeholder
+from .bootstrap import Estimate, perplexity, ratio_estimate
+from .fairness import Outcomes, shapley_weights, summarise
+from .options import EvaluationOptions
+from .policy import Policy, Tokens
+
+_SAMPLES = 4
+_NOT_FOR_REWARDS = ("prompt", "completion", "completion_ids")
+
+
+@dataclass(frozen=True)
+class Replies:
+    """k replies to each of P prompts. All lists have P·k entries, those of one prompt together."""
+
+    rows: list[Row]
+    prompt_ids: Tokens
+    ids: Tokens
+    texts: list[Text]
+    k: int
+
+    @classmethod
+    def sampled(cls, policy: Policy, rows: list[Row], options: EvaluationOptions, k: int) -> "Replies":
+        tokenizer = policy.tokenizer
+        room = min(options.max_length, policy.max_length or options.max_length) - options.max_new_tokens
+        if room < 1:
+            raise ValueError(f"Replies of {options.max_new_tokens} tokens leave no room for a prompt.")
+        prompts = [cut_prompt(_encode(tokenizer, row["prompt"]), room, tokenizer.bos_token_id) for row in rows]
+        rows, prompts = [row for row in rows for _ in range(k)], [ids for ids in prompts for _ in range(k)]
+        ids = policy.sample(prompts, options.max_new_tokens, options.temperature, options.seed)
+        texts = [
+            text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+            for row, text in zip(rows, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
+        ]
+        return cls(rows, prompts, ids, texts, k)
+
+    def by_prompt(self, values: Any) -> np.ndarray:
+        return np.reshape(values, (-1, self.k)).sum(axis=1)
+
+    def costs(self, policy: Policy, reference: Policy, options: EvaluationOptions) -> dict[str, Estimate]:
+        """The replies must be `policy`'s."""
+        seed, lengths = options.seed, self.by_prompt([len(reply) for reply in self.ids])
+        expected = self.by_prompt(reference.log_probs(self.prompt_ids, self.ids, options.temperature))
+        costs = {"reply_perplexity": perplexity(expected, lengths, seed)}
+        if policy is not reference:
+            own = self.by_prompt(policy.log_probs(self.prompt_ids, self.ids, options.temperature))
+            costs["kl"] = ratio_estimate((own - expected) / self.k, None, seed)
+        middling_prompt = sorted(self.prompt_ids, key=len)[len(self.prompt_ids) // 2]
+        latency = {"value": policy.latency_ms(middling_prompt)}
+        return costs | {"reply_length": ratio_estimate(lengths / self.k, None, seed), "latency_ms": latency}
+
+    def prompt_perplexity(self, policy: Policy, seed: int) -> dict[str, Estimate]:
+        """For data without replies, the prompts are the only held-out text."""
+        if not (prompts := [ids for ids in self.prompt_ids[:: self.k] if len(ids) > 1]):
+            return {}
+        log_probs = policy.log_probs([ids[:1] for ids in prompts], [ids[1:] for ids in prompts])
+        return {"perplexity": perplexity(log_probs, np.array([len(ids) - 1 for ids in prompts]), seed)}
+
+    def samples(self, reference: "Replies") -> list[Record]:
+        return [
+            sample_of(self.rows[row]["prompt"], self.texts[row], reference.texts[row])
+            for row in range(0, len(self.rows), self.k)[:_SAMPLES]
+        ]
+
+
+class Judges:
+    """The stakeholders' rewards."""
+
+    def __init__(self, stakeholders: Sequence[Stakeholder], sources: RewardSources) -> None:
+        self._sources = sources
+        self._functions = {stakeholder.name: sources.function_for(stakeholder) for stakeholder in stakeholders}
+        self._entitlements = {stakeholder.name: float(stakeholder.entitlement) for stakeholder in stakeholders}
+        self._signs = np.array([-1 if stakeholder.cost else 1 for stakeholder in stakeholders])
+
+    def score(self, replies: Replies, policy: Policy) -> np.ndarray:
+        """(P, k, n), with costs negated, and NaN for no opinion."""
+        self._sources.eos_token_ids = policy.eos_token_ids
+        batch = {key: [row[key] for row in replies.rows] for key in replies.rows[0] if key not in _NOT_FOR_REWARDS} | {
+            "prompts": [row["prompt"] for row in replies.rows],
+            "completions": replies.texts,
+            "completion_ids": replies.ids,
+            # What TRL passes too.
+            "trainer_state": TrainerState(),
+            **dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None),
+        }
+        rewards = np.column_stack([call_reward(name, function, batch) for name, function in self._functions.items()])
+        check_finite(rewards, list(self._functions))
+        return (self._signs * rewards).reshape(-1, replies.k, len(self._signs))
+
+    def fairness(self, rewards: np.ndarray, baseline: np.ndarray, replies: Replies, seed: int) -> Record:
+        groups = [row.get("group") for row in replies.rows[:: replies.k]]
+        return reward_fairness(rewards, baseline, self._entitlements, groups, seed)
+
+
+def reward_fairness(
+    rewards: np.ndarray, baseline: np.ndarray, entitlements: dict[str, float], groups: list, seed: int
+) -> Record:
+    """From the policy's `rewards` and the reference's `baseline`, each (P, k, n)."""
+    prompts, k, n = rewards.shape
+    keys, reference = np.repeat(np.arange(prompts), k).tolist(), ReferenceRewards(n)
+    reference.add(keys, baseline.reshape(-1, n))
+    reference.find_missing_scales(keys, rewards.reshape(-1, n))
+    own, theirs = np.ma.masked_invalid(rewards), np.ma.masked_invalid(baseline)
+    gains = ((own.mean(axis=1) - theirs.mean(axis=1)) / reference.scales).filled(np.nan)
+    if silent := [name for name, column in zip(entitlements, gains.T, strict=True) if np.isnan(column).all()]:
+        raise ValueError(f"The reward of {silent[0]!r} scored no prompt for both the model and its reference.")
+    # The i-th replies of the two share their noise, and every other match is of independent draws.
+    wins = ((np.sign(own[:, :, None] - theirs[:, None]) + 1) / 2)[:, ~np.eye(k, dtype=bool)].mean(axis=1).filled(np.nan)
+
+    entitled = np.array(list(entitlements.values())) > 0
+    conflicts = (gains[:, entitled] > 0).any(axis=1) & (gains[:, entitled] < 0).any(axis=1)
+    spreads = theirs.std(axis=(0, 1)).filled(0)
+    units = np.where(spreads > 1e-12 * np.abs(reference.centres), spreads, reference.scales)
+    discord, earlier_discord = (
+        ((part - reference.centres) / units)[..., entitled].var(axis=2).mean(axis=1).filled(0) for part in (own, theirs)
+    )
+
+    def between_stakeholders(counts: np.ndarray) -> dict[str, float]:
+        ratio = counts @ discord / (counts @ earlier_discord) if counts @ earlier_discord > 1e-12 else np.nan
+        return (
+            {"consensus_ratio": 1 - ratio, "conflict_rate": counts @ conflicts / prompts} if entitled.sum() > 1 else {}
+        )
+
+    # Agreement on the reference's replies, so that the weights do not depend on the policy.
+    pulls = ((theirs - theirs.mean(axis=1, keepdims=True)) / reference.scales).filled(0).reshape(-1, n)
+    weights = shapley_weights(pulls.T @ pulls, entitlements)
+    outcomes = Outcomes({"gain": gains, "satisfaction": wins}, np.arange(prompts), groups)
+    return summarise(outcomes, entitlements, weights, seed, between_stakeholders)
+
+
+def sample_beside_reference(trainer: Any, held_out: Dataset) -> list[Record]:
+    """A few replies of a DPO trainer's model and of its reference, for its report."""
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        return []
+    options = EvaluationOptions(max_prompts=_SAMPLES, max_new_tokens=48, temperature=0.7)
+    rows, (reference, context) = choose_prompts(held_out, options), trainer.as_reference()
+    with trainer.accelerator.autocast():
+        own = Replies.sampled(Policy.of("", trainer.model.eval(), trainer.processing_class), rows, options, k=1)
+        with context:
+            earlier = Replies.sampled(Policy.of("", reference, trainer.processing_class), rows, options, k=1)
+    return own.samples(earlier)
+
+
+def choose_prompts(dataset: Dataset, options: EvaluationOptions) -> list[Row]:
+    """The first row of each of up to `max_prompts` prompts, whatever the order of the prompts."""
+    if "prompt" not in dataset.column_names:
+        raise ValueError(f"The data must have a column `prompt`, got {dataset.column_names}.")
+    by_lot = {prompt_lot(row, f"evaluation {options.seed}"): row for row in reversed(dataset.to_list())}
+    return [by_lot[lot] for lot in sorted(by_lot)[: options.max_prompts]]
+
+
+def _encode(tokenizer: Any, prompt: Text) -> list[int]:
+    if not isinstance(prompt, str):
+        return tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+    has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
+    return tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)

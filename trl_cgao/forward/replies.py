@@ -1,0 +1,42 @@
+"""Scoring and generating replies to lists of prompts, for any language model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl.trainer.utils import pad
+
+from .packing import Packing, all_but_last, group_equal
+
+
+def reply_log_probs(
+    model: Any, prompts: list[list[int]], replies: list[list[int]], packs: bool, temperature: float = 1.0
+) -> Tensor:
+    """(replies,) each reply's log-probability. `packs` says whether `enable_packing` was called on `model`."""
+    pairs = list(zip(prompts, replies, strict=True))
+    ids = pad([torch.tensor(prompt + reply) for prompt, reply in pairs], -1).to(model.device)
+    labels = pad([torch.tensor([-100] * len(prompt) + reply) for prompt, reply in pairs], -100).to(model.device)
+    if packs:
+        packing = Packing.from_padded(ids, all_but_last(ids >= 0), group_equal(prompts))
+        return model(packing=packing, labels=labels, temperature=temperature).log_probs.sum(dim=1)
+    inputs = ids[:, :-1]
+    logits = model(input_ids=inputs.clamp(min=0), attention_mask=(inputs >= 0).long(), use_cache=False).logits
+    # Prompt tuning puts virtual tokens before the real ones.
+    rows = zip(logits[:, -inputs.size(1) :], labels[:, 1:], strict=True)
+    return -torch.stack(
+        [torch.nn.functional.cross_entropy(row.float() / temperature, own, reduction="sum") for row, own in rows]
+    )
+
+
+def generate_replies(model: Any, prompts: list[list[int]], config: Any) -> list[list[int]]:
+    """One reply to each prompt, up to and including its EOS, from transformers' `generate` under `config`."""
+    tensors = [torch.tensor(ids, device=model.device) for ids in prompts]
+    mask = pad([torch.ones_like(ids) for ids in tensors], padding_side="left")
+    was_training = model.training
+    sequences = model.eval().generate(
+        input_ids=pad(tensors, config.pad_token_id, "left"), attention_mask=mask, generation_config=config
+    )
+    model.train(was_training)
+    replies = sequences[:, mask.size(1) :]
+    ended = torch.isin(replies, torch.tensor(config.eos_token_id, device=replies.device)).long()
+    return [reply[kept].tolist() for reply, kept in zip(replies, ended.cumsum(1) == ended, strict=True)]

@@ -1,0 +1,131 @@
+"""What a run's curves say about its optimisation, and what to do about it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from ..checks import check_confidence, check_range
+from ..records import Record
+from .history import (
+    Curve,
+    curve,
+    mean_curve,
+    progress_metric,
+    training_curve,
+    training_logs,
+    validation_curve,
+    validation_logs,
+)
+
+_FEWEST_LOGS = 8
+_STANDARD_ERRORS = 2.5
+# Smaller changes count as none: in nats of loss, and in standard deviations of reward.
+_MATERIAL = {"loss": 0.01, "gain": 0.15}
+_SATURATED_PART = _OVERFITTED_PART = 0.15
+_BLOW_UP = 2
+
+
+class Diagnosis(NamedTuple):
+    kind: str
+    text: str
+    remedy: str = ""
+
+
+_UNKNOWN = Diagnosis(
+    "unknown", f"A diagnosis needs {_FEWEST_LOGS} logs, and the run has fewer.", "Lower `logging_steps`."
+)
+_HEALTHY = Diagnosis("healthy", "Training is healthy: it made progress, and had not run out of it.")
+_DIVERGED = Diagnosis(
+    "diverged",
+    "Training diverged: its loss blew up, it ended worse than it began, or it lost most of what it had reached.",
+    "Lower `learning_rate`, by a factor of 3 to 10, and keep `max_grad_norm` above 0.",
+)
+_OVERFITTED = Diagnosis(
+    "overfitted",
+    "Training overfitted: validation got worse while training went on improving.",
+    "Set `early_stopping_patience`, add data, or set `l2_penalty`.",
+)
+_STALLED = Diagnosis(
+    "stalled",
+    "Training stalled: it made no progress beyond noise.",
+    "Raise `learning_rate`. If gradient noise is high, use larger batches and more data instead.",
+)
+_SATURATED = Diagnosis(
+    "saturated",
+    "Training saturated: it made progress and then levelled off.",
+    "Fewer steps would do. To get further, use harder data, a higher LoRA rank or a weaker pull to the reference.",
+)
+
+
+def diagnose(run: Record) -> Diagnosis:
+    """One of `healthy`, `diverged`, `overfitted`, `stalled`, `saturated` and `unknown`, from a run's record."""
+    metric, (steps, values) = progress_metric(run), training_curve(run)
+    if not np.isfinite(values).all():
+        return _DIVERGED
+    if len(values) < _FEWEST_LOGS:
+        return _UNKNOWN
+    scores = -values if metric == "loss" else values
+    start = scores[: 1 + len(scores) // 20].mean() if metric == "loss" else 0.0
+    # By learning rate spent, or any run whose rate decays would seem to level off.
+    rates = np.interp(steps, *curve(training_logs(run), "learning_rate"))
+    spent = np.cumsum(np.diff(steps, prepend=0) * np.maximum(rates, 1e-30))
+    parts = np.minimum(4 * spent / spent[-1], 3).astype(int)
+    quarters = [scores[parts == part] for part in np.unique(parts)]
+    levels, errors = np.array([(part.mean(), _standard_error(part, steps, run)) for part in quarters]).T
+    margin = max(_MATERIAL[metric], _STANDARD_ERRORS * errors[-1])
+    progress, lost = levels[-1] - start, levels.max() - levels[-1]
+
+    blew_up = metric == "loss" and levels.min() < _BLOW_UP * start - margin
+    if blew_up or progress < -margin or lost > max(margin + _STANDARD_ERRORS * errors[levels.argmax()], progress):
+        return _DIVERGED
+    if _overfits(run, Curve(steps, scores), start, margin):
+        return _OVERFITTED
+    if progress <= margin:
+        return _STALLED
+    late_progress = levels[-1] - levels[-2:][0] + math.hypot(*errors[-2:])
+    # A loss near 0 has nothing left to give, however fast it fell.
+    if metric == "loss":
+        late_progress = min(late_progress, -levels[-1])
+    return _SATURATED if len(levels) > 2 and late_progress < _SATURATED_PART * progress else _HEALTHY
+
+
+def batches_needed(noise_to_signal: float, tolerance: float = 0.5, confidence: float = 0.95) -> int:
+    """How many steps' gradients to average, for their mean to be within `tolerance` times the true one's length of it.
+
+    The noise of a mean of k falls as 1/√k. Taken as Gaussian, it is at worst all in one direction (Székely and
+    Bakirov, 2003), which gives k = z²·noise_to_signal / tolerance².
+
+    Args:
+        noise_to_signal: A record's `gradient_noise`.
+    """
+    check_range("tolerance", tolerance, above=True)
+    check_confidence(confidence)
+    # That worst case is proven from z² = 1.54 up.
+    return max(1, math.ceil(max(1.54, ndtri((1 + confidence) / 2) ** 2) * noise_to_signal / tolerance**2))
+
+
+def _standard_error(scores: np.ndarray, steps: np.ndarray, run: Record) -> float:
+    """Of the mean of `scores`, from the jumps between neighbours, which a trend does not widen."""
+    if len(scores) < 3:
+        return float(np.ptp(scores)) / 2
+    # Logged gains are running averages, so neighbours share much of their noise.
+    memory = min(0.98, run["options"]["decay"] ** np.diff(steps).mean()) if progress_metric(run) == "gain" else 0
+    independent = max(1, len(scores) * (1 - memory) / (1 + memory))
+    return float(np.diff(scores).std(ddof=1) / math.sqrt(2 * (1 - memory) * independent))
+
+
+def _overfits(run: Record, training: Curve, start: float, training_margin: float) -> bool:
+    metric, (steps, values) = progress_metric(run), validation_curve(run)
+    if len(values) < 2:
+        return False
+    scores = -values if metric == "loss" else values
+    # A held-out loss is exact, and a held-out gain is sampled.
+    errors = mean_curve(validation_logs(run), "gain_error", run).values[-1:] if metric == "gain" else np.zeros(0)
+    margin = max([2 * _MATERIAL[metric], _OVERFITTED_PART * (scores.max() - start), *(_STANDARD_ERRORS * errors)])
+    before, since = np.split(training.values, [training.steps.searchsorted(steps[scores.argmax()], side="right")])
+    if not len(since) or scores.max() - scores[-1] <= margin:
+        return False
+    then = before[-1 - len(before) // 4 :].mean() if len(before) else since[0]
+    return bool(since[-1 - len(since) // 4 :].mean() - then > training_margin)

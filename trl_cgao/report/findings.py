@@ -1,0 +1,139 @@
+"""A result in plain sentences."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..records import Record
+from .diagnosis import batches_needed, diagnose
+from .result import Interval, Result
+
+_MOST_NAMES = 5
+
+
+class Finding(NamedTuple):
+    text: str
+    remedy: str = ""
+    is_alarming: bool = False
+
+
+def verdict(result: Result) -> str:
+    """Who gained and who paid, by the first of `result.gains`, and anyone who paid by another."""
+    if not (tables := [gains for gains in result.gains.values() if gains]):
+        return "Nothing was measured for the stakeholders."
+    gains = tables[0]
+    if all(gain.low is None for gain in gains.values()):
+        below = [name for name, gain in gains.items() if gain.value < 0]
+        state = f"{_listed(below)} ended below the reference" if below else "nobody ended below the reference"
+        return f"By the running averages, {state}. There is no held-out interval to confirm it."
+    won = [name for name, gain in gains.items() if sign_of(gain) > 0]
+    lost = list(dict.fromkeys(name for table in tables for name, gain in table.items() if sign_of(gain) < 0))
+    unclear = [name for name in gains if name not in won and name not in lost]
+    if not won and not lost:
+        return "No stakeholder's gain can be told from noise."
+    if not lost and not unclear:
+        return "Every stakeholder gained."
+    parts = {"Worse off": lost, "Better off": [name for name in won if name not in lost], "Too close to call": unclear}
+    return " ".join(f"{title}: {_listed(names)}." for title, names in parts.items() if names)
+
+
+def comparison(results: Sequence[Result]) -> str:
+    """Which model does most for its worst-off stakeholder."""
+    firsts = [next(iter(result.gains.items()), ("", {})) for result in results]
+    if not firsts[0][1] or len({(title, frozenset(gains)) for title, gains in firsts}) > 1:
+        return "These models were not measured alike, so they are not ranked. Evaluate them in one command."
+    worst = {result.name: min(gains.values(), key=_value) for result, (_, gains) in zip(results, firsts, strict=True)}
+    best, second, *_ = sorted(worst, key=lambda name: -worst[name].value)
+    low, high = worst[best].low, worst[second].high
+    sure = (
+        "The intervals do not overlap" if low is not None and high is not None and low > high else "That may be noise"
+    )
+    return (
+        f"The worst-off stakeholder does best under {best}: {worst[best].value:+.3f}, against "
+        f"{worst[second].value:+.3f} under {second}. {sure}."
+    )
+
+
+def findings(result: Result, tolerance: float = 0.5, confidence: float = 0.95) -> list[Finding]:
+    """What the run's record says beyond the gains. The other arguments are those of `batches_needed`."""
+    if (run := result.run) is None:
+        return []
+    diagnosis = diagnose(run)
+    return [
+        *_floors(run),
+        *_null_players(run),
+        Finding(diagnosis.text, diagnosis.remedy, diagnosis.kind in ("diverged", "overfitted")),
+        *_stopping(run),
+        *_noise(run, tolerance, confidence),
+    ]
+
+
+def summary(results: Sequence[Result], **precision: float) -> list[str]:
+    """The lines with which the page opens."""
+    if len(results) == 1:
+        notes = findings(results[0], **precision)
+        return [verdict(results[0]), *(f"{note.text} {note.remedy}".strip() for note in notes)]
+    return [comparison(results), *(f"{result.name}. {verdict(result)}" for result in results)] if results else []
+
+
+def sign_of(gain: Interval) -> int:
+    """1 or −1 if the whole interval is on that side of 0."""
+    return 0 if gain.low is None or gain.high is None else int(gain.low > 0) - int(gain.high < 0)
+
+
+def _floors(run: Record) -> Iterator[Finding]:
+    if not (floors := run.get("min_gains")):
+        return
+    # An evaluation can have other rewards or another β, so only the run's own gains are in the floors' units.
+    source, measured = next(iter(Result("", run).gains.items()))
+    gains = {name: measured.get(name, Interval(run["gains"][name])).value for name in floors}
+    if not (missed := [name for name in floors if gains[name] < floors[name]]):
+        yield Finding(f"Every `min_gain` is met ({source.lower()}).")
+        return
+    details = [
+        f"{name} has {gains[name]:+.3f} of its {floors[name]:+.3f}, with {run['mean_weights'][name]:.0%} of the weight"
+        for name in missed
+    ]
+    yield Finding(
+        f"The floors cannot all be met in this run: {'; '.join(details)} ({source.lower()}).",
+        "Lower a `min_gain`, or train for longer.",
+        is_alarming=True,
+    )
+
+
+def _null_players(run: Record) -> Iterator[Finding]:
+    if names := run.get("null_players"):
+        yield Finding(
+            f"The labels or scores of {_listed(names)} look random: they show no signal where others' do. Such a "
+            "stakeholder keeps its entitlement as its weight, and is owed no gain.",
+            "Check them. If they are sound but hard to learn, add data.",
+            is_alarming=True,
+        )
+
+
+def _stopping(run: Record) -> Iterator[Finding]:
+    if best := run.get("best_step"):
+        yield Finding(
+            f"Training ran {run['step']} of {run['max_steps']} steps, and the weights of step {best} are kept."
+        )
+
+
+def _noise(run: Record, tolerance: float, confidence: float) -> Iterator[Finding]:
+    if (noise := run.get("gradient_noise")) is not None:
+        yield Finding(
+            f"A step's gradient has {noise:.3g} times as much noise as signal, in squared length. Average "
+            f"{batches_needed(noise, tolerance, confidence):,} batches to be within {tolerance:.0%} of the true "
+            f"gradient with {confidence:.0%} confidence."
+        )
+    elif "gradient_noise" in run:
+        yield Finding("Over the last steps, the mean gradient cannot be told from its noise.")
+
+
+def _listed(names: list[str]) -> str:
+    shown = (
+        names if len(names) <= _MOST_NAMES else [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} others"]
+    )
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def _value(gain: Interval) -> float:
+    return gain.value

@@ -1,0 +1,79 @@
+"""Curves from the logs in a run's record."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ..records import Record
+
+Logs = dict[int, dict[str, float]]
+_HELD_OUT_KEY = re.compile(r"(?!cgao/|rewards/)(.+?)_cgao/(.+)", re.DOTALL)
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+
+def training_logs(run: Record) -> Logs:
+    """For each logged step, its metrics, without the prefix `cgao/`."""
+    entries = (entry for entry in run["history"] if "loss" in entry)
+    return {entry["step"]: {key.removeprefix("cgao/"): value for key, value in entry.items()} for entry in entries}
+
+
+def held_out_logs(run: Record, *, test: bool) -> Logs:
+    """The same for the test split, or for all other evaluations."""
+    logs: Logs = defaultdict(dict)
+    for entry in run["history"]:
+        for key, value in entry.items():
+            if (match := _HELD_OUT_KEY.fullmatch(key)) and (match[1] == "test") == test:
+                logs[entry["step"]][match[2]] = value
+    return dict(logs)
+
+
+def kept_step(run: Record) -> int:
+    """The step whose weights were saved."""
+    return run.get("best_step") or run["step"]
+
+
+def validation_logs(run: Record) -> Logs:
+    """Evaluations during training. Once the best weights are back, a later one is not of the last step."""
+    logs = held_out_logs(run | {"history": _during_training(run["history"])}, test=False)
+    return logs if run.get("best_step") else held_out_logs(run, test=False)
+
+
+def progress_metric(run: Record) -> str:
+    """An online trainer's loss says nothing about progress."""
+    return "gain" if run["method"] in ("GRPO", "PPO") else "loss"
+
+
+def training_curve(run: Record) -> Curve:
+    logs = training_logs(run)
+    return curve(logs, "loss") if progress_metric(run) == "loss" else mean_curve(logs, "gain", run)
+
+
+def validation_curve(run: Record) -> Curve:
+    return mean_curve(validation_logs(run), progress_metric(run), run)
+
+
+def curve(logs: Logs, key: str) -> Curve:
+    """A value that was not finite is NaN."""
+    steps = [step for step, metrics in logs.items() if key in metrics]
+    return Curve(np.array(steps), np.array([logs[step][key] for step in steps], dtype=float))
+
+
+def mean_curve(logs: Logs, metric: str, run: Record) -> Curve:
+    """The mean of the stakeholders' `metric`, by entitlement."""
+    means = {}
+    for step, metrics in logs.items():
+        if own := {key: w for name, w in run["entitlements"].items() if w and (key := f"{metric}/{name}") in metrics}:
+            values = np.array([metrics[key] for key in own], dtype=float)
+            means[step] = {metric: np.average(values, weights=list(own.values()))}
+    return curve(means, metric)
+
+
+def _during_training(history: list[Record]) -> list[Record]:
+    ends = [index for index, entry in enumerate(history) if "train_runtime" in entry]
+    return history[: ends[-1]] if ends else history

@@ -1,0 +1,123 @@
+"""What is known of one model: its run's record, its evaluation, or both."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..records import EVALUATION_FILE, RUN_FILE, Record, read_record
+from .history import held_out_logs, kept_step, training_logs, validation_logs
+
+_Z_95 = 1.96
+SECTIONS = {"replies": "Gain on held-out replies", "pairs": "Gain on held-out pairs"}
+
+
+class Interval(NamedTuple):
+    """A value, and its 95% interval if it has one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    run: Record | None = None
+    evaluation: Record | None = None
+
+    @cached_property
+    def sections(self) -> dict[str, Record]:
+        """The parts of the evaluation in which stakeholders had a say."""
+        evaluation = self.evaluation or {}
+        return {key: evaluation[key] for key in SECTIONS if evaluation.get(key)}
+
+    @cached_property
+    def gains(self) -> dict[str, dict[str, Interval]]:
+        """Each stakeholder's gain, under a title that says how it was measured. The most telling comes first."""
+        tables = {
+            SECTIONS[key]: {name: Interval(**own["gain"]) for name, own in section["stakeholders"].items()}
+            for key, section in self.sections.items()
+        }
+        return tables or (_gains_in_run(self.run) if self.run else {})
+
+    @property
+    def samples(self) -> list[Record]:
+        return (self.evaluation or self.run or {}).get("samples", [])
+
+
+def load_results(paths: Iterable[str | os.PathLike]) -> list[Result]:
+    """The models in some folders of runs or evaluations, or in their JSON files."""
+    results = [result for path in paths for result in _results_in(Path(path))]
+    counts, seen = Counter(result.name for result in results), Counter[str]()
+    for index, result in enumerate(results):
+        seen[result.name] += 1
+        if counts[result.name] > 1:
+            results[index] = replace(result, name=f"{result.name} ({seen[result.name]})")
+    return results
+
+
+def sample_of(prompt: Any, reply: Any, reference_reply: Any = None, **more: Any) -> Record:
+    """A prompt and its replies, each text or messages, as a record shows them."""
+    if not isinstance(prompt, str):
+        prompt = "\n\n".join(f"{turn['role']}: {turn.get('content')}" for turn in prompt)
+    replies = {
+        key: text if isinstance(text, str) else "\n\n".join(str(turn.get("content")) for turn in text)
+        for key, text in {"reply": reply, "reference_reply": reference_reply}.items()
+        if text is not None
+    }
+    return {"prompt": prompt, **replies, **more}
+
+
+def _results_in(path: Path) -> Iterator[Result]:
+    files = [path / name for name in (EVALUATION_FILE, RUN_FILE)] if path.is_dir() else [path]
+    if not (file := next((file for file in files if file.is_file()), None)):
+        raise FileNotFoundError(
+            f"There is no {RUN_FILE} or {EVALUATION_FILE} at {path}. For another model, run `trl-cgao evaluate` first."
+        )
+    record = read_record(file)
+    if "models" in record:
+        yield from (Result(model["name"], model["run"], model) for model in record["models"])
+    elif "history" in record:
+        yield Result(str(file.parent if file.name == RUN_FILE else file), record)
+    else:
+        raise ValueError(f"{file} is not the record of a run or of an evaluation.")
+
+
+def _gains_in_run(run: Record) -> dict[str, dict[str, Interval]]:
+    names, step = run["entitlements"], kept_step(run)
+    held_out = {
+        "the test split": held_out_logs(run, test=True).get(run["step"]),
+        "the evaluation set": validation_logs(run).get(step),
+    }
+    for source, metrics in held_out.items():
+        if metrics and run["method"] == "Reward":
+            scored = (name for name in names if f"accuracy/{name}" in metrics)
+            return {f"Accuracy above chance on {source}": {name: _above_chance(metrics, name) for name in scored}}
+        if metrics:
+            gains = {
+                name: _around(metrics[f"gain/{name}"], metrics.get(f"gain_error/{name}"))
+                for name in names
+                if metrics.get(f"gain/{name}") is not None
+            }
+            return {f"Gain on the {'pairs' if run['method'] == 'DPO' else 'prompts'} of {source}": gains}
+    if "gains" not in run:
+        return {}
+    logged = training_logs(run).get(step, {}) if step != run["step"] else {}
+    return {
+        "Running gain in training": {name: Interval(logged.get(f"gain/{name}", run["gains"][name])) for name in names}
+    }
+
+
+def _above_chance(metrics: dict[str, float], name: str) -> Interval:
+    # A coin's standard error, which is the largest.
+    decided = metrics[f"pairs/{name}"] - metrics.get(f"ties/{name}", 0)
+    return _around(metrics[f"accuracy/{name}"] - 0.5, 0.5 / math.sqrt(decided))
+
+
+def _around(value: float, error: float | None) -> Interval:
+    return Interval(value) if error is None else Interval(value, value - _Z_95 * error, value + _Z_95 * error)

@@ -1,0 +1,63 @@
+"""The numbers behind the page's tables."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..records import Record
+from .result import Interval, Result
+
+
+class GainTable(NamedTuple):
+    """For each stakeholder, each model's gain; and the range of an axis that holds them all and 0."""
+
+    rows: dict[str, dict[str, Interval]]
+    lowest: float
+    highest: float
+
+    def place(self, value: float) -> float:
+        """In percent of the axis."""
+        return round(100 * (value - self.lowest) / (self.highest - self.lowest), 2)
+
+
+def gain_tables(results: Sequence[Result]) -> dict[str, GainTable]:
+    by_title: dict[str, dict[str, dict[str, Interval]]] = defaultdict(lambda: defaultdict(dict))
+    for result in results:
+        for title, gains in result.gains.items():
+            for name, gain in gains.items():
+                by_title[title][name][result.name] = gain
+    tables = {}
+    for title, rows in by_title.items():
+        ends = [0.0, *(end for row in rows.values() for gain in row.values() for end in gain if end is not None)]
+        room = 0.03 * (max(ends) - min(ends)) or 1
+        tables[title] = GainTable(rows, min(ends) - room, max(ends) + room)
+    return tables
+
+
+def overall_metrics(sections: Sequence[Record]) -> list[Record]:
+    """Each section's overall metrics, with all Alignment Scores under the first one's Shapley weights."""
+    weights, columns = sections[0]["alignment_weights"], []
+    for section in sections:
+        overall, own = dict(section["overall"]), section["stakeholders"]
+        if own.keys() != weights.keys():
+            del overall["alignment_score"]
+        elif section["alignment_weights"] != weights:
+            overall["alignment_score"] = {"value": sum(w * own[n]["satisfaction"]["value"] for n, w in weights.items())}
+        columns.append(overall)
+    return columns
+
+
+def rows_and_columns(sections: Sequence[Record]) -> tuple[list[str], list[str]]:
+    """All stakeholders of `sections`, and their metrics other than the gain."""
+    entries = [entry for section in sections for entry in section["stakeholders"].items()]
+    metrics = dict.fromkeys(metric for _, own in entries for metric in own if metric != "gain")
+    return list(dict(entries)), list(metrics)
+
+
+def cosines(agreement: list[list[float]]) -> np.ndarray:
+    """The agreement matrix scaled to −1 … 1, with NaN for those without a signal."""
+    own = np.diag(agreement)
+    lengths = np.sqrt(np.where(own > 0, own, np.nan))
+    return np.clip(np.array(agreement) / np.outer(lengths, lengths), -1, 1)
