@@ -2,6 +2,8 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from datasets import Dataset
 from tiny import random_pairs
 
 from trl_cgao.cli import COMMANDS, main
+from trl_cgao.cli.flags import flags_of
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 
@@ -140,3 +143,27 @@ def test_help(command, capsys):
         main([command, "--help"])
     assert stop.value.code == 0
     assert COMMANDS[command][:40] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"report"}))
+def test_the_flags_read_from_source_are_the_real_ones(command):
+    real = {
+        entry.name: entry
+        for kind in import_module(f"trl_cgao.cli.{command}").OPTIONS
+        for entry in fields(kind)
+        if entry.init
+    }
+    flags = flags_of(command)
+    assert flags.keys() == real.keys()
+    for name, flag in flags.items():
+        assert flag.choices in (None, real[name].metadata.get("choices"))
+        if isinstance(real[name].default, int | float) and flag.default[:1].isdigit():
+            assert float(flag.default) == real[name].default
+
+
+@pytest.mark.parametrize("flags", ["--help", "--lerning_rate=1", "--learning_rate=fast", "--weighting=fair"])
+def test_help_and_bad_flags_do_not_wait_for_torch(flags):
+    code = "import atexit, sys, trl_cgao.cli; atexit.register(lambda: print('torch' in sys.modules));"
+    code += f"trl_cgao.cli.main(['ppo', '{flags}'])"
+    result = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True)
+    assert (result.returncode, result.stdout.split()[-1]) == (0 if flags == "--help" else 2, "False")

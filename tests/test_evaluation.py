@@ -10,12 +10,13 @@ from peft import AutoPeftModelForCausalLM, get_peft_model
 from tiny import ADAM, dpo_trainer, labelled_pairs, lora, save_tiny_model, share_of, tastes, tiny_model, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
-from trl_cgao import Stakeholder, evaluate
+from trl_cgao import Stakeholder, evaluate, load_preferences, split_by_prompt
 from trl_cgao.cli import main
 from trl_cgao.evaluation.bootstrap import ratio_estimate
 from trl_cgao.evaluation.fairness import Outcomes, summarise
 from trl_cgao.evaluation.policy import before_training, load_policy
 from trl_cgao.evaluation.replies import reward_fairness
+from trl_cgao.report import Result, summary
 
 QUICK = {"dtype": "float32", "max_prompts": 6, "max_new_tokens": 5}
 EQUALS = {"a": 1.0, "b": 1.0}
@@ -87,6 +88,7 @@ def test_a_model_that_equals_its_reference_gains_nothing_and_has_no_conflict(tin
     prompts = Dataset.from_dict({"prompt": [f"Say {i}" for i in range(20)]})
     (result,) = evaluate(tmp_path, prompts, stakeholders, **QUICK | {"max_prompts": 20})["models"]
     expected = {"worst_gain": 0, "nash_welfare": 0, "alignment_score": 0.5, "consensus_ratio": 0, "conflict_rate": 0}
+    expected["chance_conflict_rate"] = 0
     assert values(result["replies"]["overall"]) == pytest.approx(expected)
     assert result["costs"]["kl"]["value"] == pytest.approx(0, abs=1e-6)
 
@@ -110,6 +112,7 @@ def test_the_papers_metrics_on_a_worked_example():
             "parity_gap": 0.5,
             "consensus_ratio": 1 - (0 + 0 + 4 + 1) / 4,
             "conflict_rate": 0.5,
+            "chance_conflict_rate": 0.5,
         }
     )
 
@@ -147,12 +150,56 @@ def evaluated(tmp_path, *arguments):
     return json.loads((tmp_path / "evaluation" / "cgao_evaluation.json").read_text())["models"]
 
 
-@pytest.mark.parametrize("arguments", [["--config=recipe.yaml"], ["out", "--data=pairs.jsonl", "--beta=0.5"]])
+@pytest.mark.parametrize("arguments", [["--config=recipe.yaml"], ["out", "--data=pairs.jsonl"]])
 def test_the_command_keeps_to_the_runs_test_split(trained, tmp_path, arguments, capsys):
     (model,) = evaluated(tmp_path, *arguments)
     assert model["pairs"]["prompts"] == trained["test_cgao/pairs/a"]
     assert model["pairs"]["stakeholders"]["a"]["gain"]["value"] == pytest.approx(trained["test_cgao/gain/a"], abs=1e-5)
     assert "Alignment Score" in capsys.readouterr().out
+
+
+def test_no_prompt_of_an_earlier_stage_is_held_out_and_fresh_ones_all_are(trained, tiny_neo, tmp_path, caplog):
+    options = f"--model_name_or_path={tiny_neo} --data=pairs.jsonl --test_fraction=0.3 --use_peft --max_steps=1"
+    main(["sft", *options.split(), "--output_dir=sft", "--split_seed=1"])
+    main(["dpo", "--config=recipe.yaml", "--model_name_or_path=sft", "--output_dir=second"])
+    dataset = load_preferences("pairs.jsonl")
+    unseen = set.intersection(
+        *(set(split_by_prompt(dataset, test=0.3, seed=seed)["test"]["prompt"]) for seed in (0, 1))
+    )
+    Dataset.from_list([*dataset, *tastes(15, seed=1)]).to_json("more.jsonl")
+    (model,) = evaluated(tmp_path, "second", "--data=more.jsonl")
+    assert model["pairs"]["prompts"] == len(unseen) + len(
+        {tuple(row["prompt"].split()) for row in tastes(15, seed=1) if row["prompt"].strip()}
+    )
+    assert "of 115 rows" in caplog.text
+
+
+def test_a_stakeholder_without_held_out_labels_is_named_and_a_rare_one_gets_no_interval(adapter):
+    rows = [
+        row | {"preferences": {"a": 1.0, "rare": 1.0 if i < 3 else None}} for i, row in enumerate(labelled_pairs(30))
+    ]
+    (result,) = evaluate(adapter, Dataset.from_list(rows), ["a", "rare", "absent"], max_prompts=0)["models"]
+    assert result["pairs"]["stakeholders"]["rare"]["gain"].keys() == {"value"}
+    assert summary([Result("", evaluation=result)])[0].endswith("Not measured: absent.")
+
+
+def test_noise_among_many_stakeholders_does_not_read_as_harm():
+    names, alarms = dict.fromkeys(map(str, range(20)), 1.0), 0
+    for seed in range(10):
+        gains = np.random.default_rng(seed).normal(size=(100, 20))
+        section = summarise(
+            Outcomes({"gain": gains, "satisfaction": gains}, np.arange(100), [None] * 100), names, names, 0
+        )
+        verdict = summary([Result("", evaluation={"pairs": section})])[0]
+        alarms += section["overall"]["worst_gain"]["high"] < 0 or "Worse off" in verdict
+    assert alarms <= 1
+
+
+def test_a_runs_own_error_counts_a_prompt_once(tiny_neo, tmp_path):
+    trainer = dpo_trainer(tiny_neo, labelled_pairs(16), tmp_path)
+    trainer.train()
+    once, often = (trainer.evaluate(Dataset.from_list(labelled_pairs(12, seed=1) * copies)) for copies in (1, 5))
+    assert often["eval_cgao/gain_error/a"] == pytest.approx(once["eval_cgao/gain_error/a"], rel=1e-3)
 
 
 def test_several_models_share_their_shapley_weights_and_a_report(trained, adapter, tmp_path):

@@ -155,6 +155,14 @@ def test_the_median_stays_between_the_honest_members_and_keeps_its_units():
     assert ((honest.min(axis=0) - 1e-9 <= result) & (result <= honest.max(axis=0) + 1e-9)).all()
 
 
+def test_a_corrupted_member_cannot_use_an_honest_ones_silence():
+    median = Median("a", [lambda scores, i=i, **_: scores[i] for i in range(3)])
+    median(scores=[[-1, 1]] * 3, completions="ab")
+    assert median(scores=[[None, None], [0.5, 0.5], [1e6, 1.5]], completions="ab") == pytest.approx(
+        [np.nan, 1], nan_ok=True
+    )
+
+
 def test_floors_and_medians_resume_exactly(tiny_neo, tmp_path):
     def trainer():
         stakeholders = [Stakeholder("a", reward=[lower, coin, upper]), Stakeholder("b", reward=upper, min_gain=1)]

@@ -268,9 +268,3 @@ def test_vllm_generates_the_policys_replies(tiny_neo, tmp_path, method, monkeypa
     assert trainer._rollout["completion_ids"].tolist() == replies
     assert engine.sync_weights.called
     assert logged(trainer, "sampling/importance_sampling_ratio/mean")
-
-
-@both
-def test_an_encoder_decoder_policy_is_refused(tiny_t5, tmp_path, method):
-    with pytest.raises(ValueError, match="decoder-only"):
-        online_trainer(method, tiny_t5, tmp_path, lower, peft=False)

@@ -162,7 +162,11 @@ def coin_tosses(count, seed):
     [
         ("healthy", one_taste(320), {"learning_rate": 1e-3}),
         ("stalled", one_taste(320), {"learning_rate": 1e-7}),
-        ("diverged", labelled_pairs(320), {"learning_rate": 3, "peft": False, "lr_scheduler_type": "constant"}),
+        (
+            "diverged",
+            labelled_pairs(320),
+            {"learning_rate": 1, "peft": False, "lr_scheduler_type": "constant", "warmup_steps": 10},
+        ),
         ("saturated", one_taste(960), {"learning_rate": 5e-3, "peft": False}),
         ("overfitted", coin_tosses(32, 0), {"learning_rate": 1e-2, "num_train_epochs": 12}),
         ("unknown", one_taste(24), {}),

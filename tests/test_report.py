@@ -67,7 +67,7 @@ def test_prompts_do_not_follow_the_model_to_the_hub(tiny_neo, tmp_path, monkeypa
 
 def measured(name, **gains):
     own = {k: {"gain": {"value": v, "low": v - 0.1, "high": v + 0.1}} for k, v in gains.items()}
-    return Result(name, evaluation={"pairs": {"stakeholders": own}})
+    return Result(name, evaluation={"pairs": {"stakeholders": own, "entitlements": dict.fromkeys(gains, 1)}})
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,7 @@ def test_a_comparison_ranks_by_the_worst_off_and_only_like_with_like():
     )
     assert summary([fair, measured("cruel", a=1, b=-1)])[0].endswith("do not overlap.")
     assert "not ranked" in summary([fair, measured("other", a=0.2, c=0.2)])[0]
+    assert "not ranked" in summary([fair, Result("other", evaluation=fair.evaluation | {"basis": "another β"})])[0]
 
 
 def test_alignment_scores_of_separate_evaluations_get_one_set_of_weights():

@@ -17,6 +17,16 @@ def has_fast_bfloat16(use_cpu: bool) -> bool:
     return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def has_varlen_kernel(device: torch.device) -> bool:
+    """Whether FlashAttention can take sequences of many lengths in one call."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return (
+        is_nvidia
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
 def reclaim_cpu_cores() -> None:
     """`accelerate launch` limits even a lone process to one thread, which suits only training on an accelerator."""
     launched_alone = "ACCELERATE_DYNAMO_BACKEND" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) == 1

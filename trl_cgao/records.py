@@ -1,5 +1,6 @@
 """The JSON files that runs, evaluations and sweeps leave behind."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -36,6 +37,11 @@ def read_record(file: str | os.PathLike) -> Record:
 def check_version(version: int, newest: int, file: str | os.PathLike) -> None:
     if version > newest:
         raise ValueError(f"{file} has format version {version}. Upgrade trl_cgao to read it.")
+
+
+def digest(value: Any) -> str:
+    """Stands for `value` where it must be recognised but not shown."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def write_whole(text: str, file: str | os.PathLike) -> None:

@@ -4,6 +4,8 @@ import argparse
 import sys
 from importlib import import_module
 
+from .flags import check_flags, flags_of
+
 COMMANDS = {
     "demo": "Train a small model on synthetic data, with negotiated and with uniform weights.",
     "sft": "Fine-tune on the preferred replies with TRL's own trainer, as the step before the others.",
@@ -15,6 +17,7 @@ COMMANDS = {
     "report": "Write one HTML page about runs, evaluations or a sweep.",
     "sweep": "Train under a range of entitlements, and plot the Pareto frontier.",
 }
+SWEPT = ("dpo", "grpo", "ppo")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -27,11 +30,24 @@ def main(argv: list[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    # Only the chosen command is imported, since torch takes seconds to load.
     name = parser.parse_args(argv[:1]).command
-    command = import_module(f".{name}", __name__)
     try:
-        job = command.prepare(argv[1:])
+        if name != "report":
+            _check_flags(name, argv[1:])
+        # Only the chosen command is imported, since torch takes seconds to load.
+        job = import_module(f".{name}", __name__).prepare(argv[1:])
     except (ValueError, OSError, ModuleNotFoundError) as error:
         parser.exit(2, f"trl-cgao {name}: error: {error}\n")
     job()
+
+
+def _check_flags(command: str, argv: list[str]) -> None:
+    flags = flags_of(command)
+    if command == "sweep" and argv and argv[0] in SWEPT:
+        flags |= flags_of(argv[0])
+    check_flags(argv, flags, prog=f"trl-cgao {command}", usage=usage_of(command), description=COMMANDS[command])
+
+
+def usage_of(command: str) -> str:
+    operands = {"evaluate": " [MODEL ...]", "sweep": f" {{{','.join(SWEPT)}}}"}
+    return f"%(prog)s{operands.get(command, '')} [--config FILE.yaml] [--option value ...]"

@@ -20,7 +20,6 @@ from ..stakeholder import Stakeholder, as_stakeholders
 Splits = dict[str, Dataset]
 # For each source, its dropped rows by reason.
 Dropped = dict[str, dict[str, int]]
-_REMEMBERED_PROMPTS = 128
 
 
 @dataclass
@@ -73,12 +72,6 @@ class DataOptions:
     def load_prompts(self) -> tuple[Splits, Dropped]:
         rows, dropped = self._read(read_prompts)
         return self._split(as_table(rows)), dropped
-
-    def describe_split(self, train: Dataset) -> dict[str, Any]:
-        """Lets `evaluate` recognise the training data by some of its prompts' hashes, and find its test split."""
-        sample = train.select(range(0, len(train), -(-len(train) // _REMEMBERED_PROMPTS)))
-        lots = sorted({prompt_lot(row, self.split_seed) for row in sample})
-        return {"seed": self.split_seed, "test_fraction": self.test_fraction, "training_lots": lots}
 
     def _read(self, reader: Callable) -> tuple[list[Row], Dropped]:
         rows: list[Row] = []

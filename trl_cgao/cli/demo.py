@@ -28,8 +28,11 @@ class DemoOptions:
     seed: int = field(default=0, metadata={"help": "Seeds the data and the training."})
 
 
+OPTIONS = (DemoOptions,)
+
+
 def prepare(argv: list[str]) -> Job:
-    (options,) = parse_options("demo", argv, DemoOptions)
+    (options,) = parse_options("demo", argv, *OPTIONS)
     if not Path(options.output_dir, _RESULTS_FILE).exists():
         protect_earlier_run(options.output_dir)
     hide_set_up_bars()

@@ -5,7 +5,8 @@ from .data_options import DataOptions
 from .model_options import ModelOptions
 from .training import Job, prepare_training
 
-TRAINER, OPTIONS = CGAODPOTrainer, (DataOptions, ModelOptions, CGAODPOConfig)
+TRAINER = CGAODPOTrainer
+OPTIONS = (DataOptions, ModelOptions, CGAODPOConfig)
 
 
 def prepare(argv: list[str]) -> Job:

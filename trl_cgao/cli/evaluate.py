@@ -21,11 +21,11 @@ from .training import Job
 
 # What a training recipe calls one of our options, where it means the same.
 _RENAMED = {"response_length": "max_new_tokens", "max_completion_length": "max_new_tokens"}
-_KEPT = ("max_length", "temperature", "trust_remote_code")
+_KEPT = ("max_length", "max_prompt_length", "temperature", "trust_remote_code")
 
 
 @dataclass
-class _Models:
+class ModelsToEvaluate:
     models: list[str] = field(
         default_factory=list,
         metadata={
@@ -36,19 +36,20 @@ class _Models:
     output_dir: str = option("runs/evaluation", "Where the figures and the report go.")
 
 
+OPTIONS = (ModelsToEvaluate, HeldOutOptions, EvaluationOptions)
+
+
 def prepare(argv: list[str]) -> Job:
     leading = list(takewhile(lambda argument: not argument.startswith("-"), argv))
     argv = ["--models", *argv] if leading else argv
-    chosen, data, options = parse_options(
-        "evaluate", argv, _Models, HeldOutOptions, EvaluationOptions, rewrite=_from_training_recipe
-    )
+    chosen, data, options = parse_options("evaluate", argv, *OPTIONS, rewrite=_from_training_recipe)
     models, folder = [chosen.models] if isinstance(chosen.models, str) else chosen.models, Path(chosen.output_dir)
     if (folder / RUN_FILE).exists() or (folder / EVALUATION_FILE).exists():
         raise ValueError(f"{folder} already holds a run or an evaluation. Choose another `--output_dir`.")
     hide_set_up_bars()
     if data.data_root:
         options.benchmarks = [b if "=" in b else f"{b}={Path(data.data_root, b.lower())}" for b in options.benchmarks]
-    dataset = data.load_held_out([run for name in models if (run := run_of(name))]) if data.data else None
+    dataset = data.load_held_out([*models, *filter(None, [options.reference])]) if data.data else None
     evaluation = Evaluation(models, dataset, data.listed_stakeholders(), data.reward_model, options)
     folder.mkdir(parents=True, exist_ok=True)
     return partial(_run, evaluation, folder)
@@ -57,11 +58,12 @@ def prepare(argv: list[str]) -> Job:
 def _from_training_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
     """A training recipe stands for its model, on its test split and with its stakeholders."""
     training = {entry.name for kind in (CGAODPOConfig, CGAOPPOConfig, ModelOptions) for entry in fields(kind)}
-    own = {entry.name for kind in (_Models, EvaluationOptions) for entry in fields(kind)}
+    own = {entry.name for kind in (ModelsToEvaluate, EvaluationOptions) for entry in fields(kind)}
     if not (training - own - {"model_name_or_path"}) & recipe.keys():
         return recipe
     # Outside DPO, `beta` is the weight of a KL term.
-    kept = _KEPT if _RENAMED.keys() & recipe.keys() or "reward_model" in recipe else (*_KEPT, "beta")
+    run = run_of(recipe.get("output_dir", "")) or {}
+    kept = (*_KEPT, "beta") if run.get("method") == "DPO" else _KEPT
     usable = {_RENAMED.get(k, k): v for k, v in recipe.items() if k not in training or k in (*kept, *_RENAMED)}
     return {"test_fraction": 0.05, "models": [recipe["output_dir"]] if "output_dir" in recipe else []} | usable
 

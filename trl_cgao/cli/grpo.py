@@ -5,7 +5,8 @@ from .model_options import ModelOptions
 from .reward_options import RewardOptions
 from .training import Job, prepare_training
 
-TRAINER, OPTIONS = CGAOGRPOTrainer, (RewardOptions, ModelOptions, CGAOGRPOConfig)
+TRAINER = CGAOGRPOTrainer
+OPTIONS = (RewardOptions, ModelOptions, CGAOGRPOConfig)
 
 
 def prepare(argv: list[str]) -> Job:

@@ -7,7 +7,7 @@ from typing import Any
 from accelerate import PartialState
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from ..forward import is_adapter, load_language_model
+from ..forward import is_adapter, load_language_model, task_of
 from ..rewards.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,9 @@ class ModelOptions(ModelConfig):
         quantization = get_quantization_config(self)
         if not continues:
             args.model_init_kwargs = loading
-            return {"model": name, "peft_config": get_peft_config(self), "quantization_config": quantization}
+            if (adapter := get_peft_config(self)) and adapter.task_type == "CAUSAL_LM":
+                adapter.task_type = task_of(name, **loading)
+            return {"model": name, "peft_config": adapter, "quantization_config": quantization}
         if quantization is not None:
             loading |= {"quantization_config": quantization, "device_map": {"": PartialState().device}}
         model = self.load_adapter(name, **loading)

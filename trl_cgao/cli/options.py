@@ -1,6 +1,5 @@
 """Reading a recipe and the flags that override it."""
 
-import difflib
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 import yaml
 from trl import TrlParser
 
-from . import COMMANDS
+from . import usage_of
+from .flags import refuse_option
 
 
 class _RecipeParser(TrlParser):
@@ -30,14 +30,10 @@ class _RecipeParser(TrlParser):
 
 
 def parse_options(
-    command: str,
-    argv: list[str],
-    *kinds: type,
-    usage: str = "%(prog)s [--config FILE.yaml] [--option value ...]",
-    rewrite: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    command: str, argv: list[str], *kinds: type, rewrite: Callable[[dict[str, Any]], dict[str, Any]] = dict
 ) -> tuple[Any, ...]:
     """One instance of each dataclass in `kinds`, from `--config FILE.yaml` after `rewrite`, and the other flags."""
-    parser = _RecipeParser(kinds, prog=f"trl-cgao {command}", usage=usage, description=COMMANDS[command])
+    parser = _RecipeParser(kinds, prog=f"trl-cgao {command}", usage=usage_of(command))
     parser.rewrite = rewrite
     argv = [part for flag in argv for part in (flag.split("=", 1) if flag.startswith("--config=") else [flag])]
     if argv[-1:] == ["--config"]:
@@ -48,8 +44,7 @@ def parse_options(
         raise ValueError(f"The recipe is not valid YAML: {error}") from error
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0]
-        close = difflib.get_close_matches(name, [option.name for kind in kinds for option in fields(kind)], n=1)
-        raise ValueError(f"There is no option `{name}`." + "".join(f" Did you mean `{match}`?" for match in close))
+        refuse_option(name, [option.name for kind in kinds for option in fields(kind)])
     return tuple(options)
 
 

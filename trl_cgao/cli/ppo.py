@@ -5,7 +5,8 @@ from .model_options import ModelOptions
 from .reward_options import RewardOptions
 from .training import Job, prepare_training
 
-TRAINER, OPTIONS = CGAOPPOTrainer, (RewardOptions, ModelOptions, CGAOPPOConfig)
+TRAINER = CGAOPPOTrainer
+OPTIONS = (RewardOptions, ModelOptions, CGAOPPOConfig)
 
 
 def prepare(argv: list[str]) -> Job:

@@ -2,11 +2,9 @@
 
 import argparse
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from ..records import REPORT_FILE
-from ..report import Result, batches_needed, summary, write_report
 from . import COMMANDS
 
 
@@ -19,14 +17,14 @@ def prepare(argv: list[str]) -> Callable[[], None]:
     parser.add_argument("--tolerance", type=float, default=0.5, help="For the batches to average: the relative error.")
     parser.add_argument("--confidence", type=float, default=0.95, help="The probability that it holds.")
     options = parser.parse_args(argv)
+    # After the flags are checked, since matplotlib takes most of a second to load.
+    from ..report import batches_needed, summary, write_report
+
     precision = {"tolerance": options.tolerance, "confidence": options.confidence}
     batches_needed(0, **precision)
     only = Path(options.folders[0]) if len(options.folders) == 1 else Path()
     file = options.output or (only if only.is_dir() else only.parent) / REPORT_FILE
     if file.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"`--output` must name an .html file, got {file}.")
-    return partial(_print, write_report(options.folders, file, **precision), file, precision)
-
-
-def _print(results: list[Result], file: Path, precision: dict[str, float]) -> None:
-    print(*summary(results, **precision), f"The report is {file}.", sep="\n")
+    lines = summary(write_report(options.folders, file, **precision), **precision)
+    return lambda: print(*lines, f"The report is {file}.", sep="\n")

@@ -11,12 +11,15 @@ from .training import Job, prepare_training
 
 
 @dataclass
-class _RewardModelOptions(ModelOptions):
+class RewardModelOptions(ModelOptions):
     lora_task_type: str = "SEQ_CLS"
 
     def load_adapter(self, name: str, **loading: Any) -> Any:
         return load_classifier(name, is_trainable=True, **loading)
 
 
+OPTIONS = (DataOptions, RewardModelOptions, CGAORewardConfig)
+
+
 def prepare(argv: list[str]) -> Job:
-    return prepare_training("reward", argv, CGAORewardTrainer, (DataOptions, _RewardModelOptions, CGAORewardConfig))
+    return prepare_training("reward", argv, CGAORewardTrainer, OPTIONS)

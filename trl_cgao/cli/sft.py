@@ -12,18 +12,22 @@ from ..trainers.config import pick_hardware
 from .data_options import DataOptions
 from .display import hide_set_up_bars, show_compact_progress
 from .model_options import ModelOptions
+from .seen_prompts import remember_prompts
 from .training import Job, start
 
 
 @dataclass
-class _Config(SFTConfig):
+class SFTOptions(SFTConfig):
     def __post_init__(self) -> None:
         pick_hardware(self)
         super().__post_init__()
 
 
+OPTIONS = (DataOptions, ModelOptions, SFTOptions)
+
+
 def prepare(argv: list[str]) -> Job:
-    data, model, args = start("sft", argv, DataOptions, ModelOptions, _Config)
+    data, model, args = start("sft", argv, *OPTIONS)
     hide_set_up_bars()
     if data.stakeholders is not None:
         raise ValueError("`stakeholders` has no effect on SFT, which counts every row alike.")
@@ -31,6 +35,8 @@ def prepare(argv: list[str]) -> Job:
     trainer = SFTTrainer(
         args=args, train_dataset=splits["train"], eval_dataset=splits.get("validation"), **model.trainer_arguments(args)
     )
+    if args.should_save:
+        remember_prompts(splits, model.model_name_or_path, args.output_dir)
     return partial(_run, trainer)
 
 

@@ -3,40 +3,43 @@
 import gc
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
 from ..checks import check_choice, check_range, import_extra, option
 from ..evaluation.pareto import analyse, entitlements_to_try
-from ..records import REPORT_FILE, RUN_FILE, SWEEP_FILE, Record, read_record, write_record
+from ..records import REPORT_FILE, RUN_FILE, SWEEP_FILE, Record, digest, read_record, write_record
 from ..report import write_sweep_page
 from ..report.history import held_out_logs
+from . import SWEPT
 from .display import print_table
 from .options import last_whole_checkpoint, parse_options
 from .training import Job, Training
 
-_METHODS = ("dpo", "grpo", "ppo")
-
 
 @dataclass
-class _SweepOptions:
-    """`trl-cgao sweep dpo|grpo|ppo` also takes that command's options."""
+class SweepOptions:
+    points: int | None = option(
+        None, "How many runs to train. By default 2n + 1 for n stakeholders. The method's own options apply too."
+    )
 
-    points: int | None = option(None, "How many runs to train. By default 2n + 1 for n stakeholders.")
+
+OPTIONS = (SweepOptions,)
 
 
 def prepare(argv: list[str]) -> Job:
-    if not argv or argv[0] in ("-h", "--help"):
-        parse_options("sweep", ["--help"], _SweepOptions, usage="%(prog)s {dpo,grpo,ppo} [that command's options]")
-    check_choice("method", method := argv[0], _METHODS)
+    check_choice("method", method := "".join(argv[:1]), SWEPT)
     import_extra("moocore", "pareto")
     command = import_module(f".{method}", __package__)
-    sweep, *options = parse_options("sweep", argv[1:], _SweepOptions, *command.OPTIONS)
+    sweep, *options = parse_options("sweep", argv[1:], *OPTIONS, *command.OPTIONS)
     training = Training(command.TRAINER, *options)
     entitled = sum(stakeholder.entitlement > 0 for stakeholder in training.stakeholders)
     points = 2 * entitled + 1 if sweep.points is None else sweep.points
     check_range("points", points, lowest=1)
+    if (file := Path(training.args.output_dir, SWEEP_FILE)).exists():
+        points = max(points, len(read_record(file)["runs"]))
     return _Sweep(method, training, points)
 
 
@@ -50,7 +53,7 @@ class _Sweep:
         if "test" not in training.splits:
             raise ValueError("A sweep needs a test split. Raise `test_fraction`.")
         training.check_all_are_tested(self._names)
-        self._header = {"method": method, "points": points, "settings": _digest(training)}
+        self._header = {"method": method, "points": points, "settings": _settings_of(training)}
         if (file := self._folder / SWEEP_FILE).exists():
             if read_record(file)["settings"] != self._header["settings"]:
                 raise ValueError(f"{self._folder} holds a sweep with other options or data. Choose another folder.")
@@ -113,12 +116,23 @@ def _test_metrics(folder: Path) -> dict[str, float]:
     return held_out_logs(run, test=True).get(run["step"], {})
 
 
-def _digest(training: Training) -> str:
+def _settings_of(training: Training) -> str:
     """Stands for all that decides a run's result. A digest, since options can hold secrets."""
     unimportant = ("output_dir", "run_name", "local_rank", "disable_tqdm", "resume_from_checkpoint")
     args = {name: value for name, value in training.args.to_dict().items() if name not in unimportant}
-    digest = hashlib.sha256(json.dumps([args, asdict(training.data), asdict(training.model)], default=str).encode())
-    for split in training.splits.values():
-        for batch in split.iter(1000):
-            digest.update(json.dumps(batch, default=str).encode())
-    return digest.hexdigest()
+    options = [asdict(training.data), asdict(training.model)]
+    data = [digest(batch) for split in training.splits.values() for batch in split.iter(1000)]
+    return digest([args, options, data, _contents(json.dumps(options, default=str))])
+
+
+def _contents(options: str) -> list[str]:
+    """The digests of the local models and reward functions that some word of `options` names."""
+    paths = [Path(word) for word in sorted(set(re.findall(r"[\w./~-]{2,200}", options)))]
+    files = [
+        file for path in paths for file in ([path] if path.suffix == ".py" else sorted(path.glob("*.safetensors")))
+    ]
+    digests = []
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as stream:
+            digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+    return digests

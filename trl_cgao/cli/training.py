@@ -11,12 +11,14 @@ from ..evaluation.replies import sample_beside_reference
 from ..report import Result, summary
 from ..stakeholder import Stakeholder
 from ..trainers import CGAODPOTrainer
+from ..trainers.dpo.reference_cache import ReferenceCache
 from ..trainers.pairs.labels import count_labels, find_stakeholders
 from .data_options import DataOptions
 from .display import hide_set_up_bars, print_results, show_compact_progress
 from .model_options import ModelOptions
 from .options import find_checkpoint, parse_options, protect_earlier_run
 from .reward_options import RewardOptions
+from .seen_prompts import remember_prompts
 
 Job = Callable[[], None]
 
@@ -46,6 +48,7 @@ class Training:
 
     def __init__(self, trainer_class: Any, data: DataOptions, model: ModelOptions, args: Any) -> None:
         self._trainer_class, self.data, self.model, self.args = trainer_class, data, model, args
+        self._reference_cache = ReferenceCache()
         hide_set_up_bars()
         if isinstance(data, RewardOptions):
             self.stakeholders = data.rewarded_stakeholders(args.reward_weights)
@@ -77,11 +80,14 @@ class Training:
             raise ValueError(
                 "With full fine-tuning, `precompute_ref_log_probs` leaves no reference for the test split."
             )
+        if isinstance(trainer, CGAODPOTrainer):
+            trainer.reference_cache = self._reference_cache
         trainer.dropped_rows.update(self._dropped)
-        trainer.record_extras["split"] = self.data.describe_split(self.splits["train"])
         return trainer
 
     def run(self, trainer: Any) -> None:
+        if trainer.args.should_save:
+            remember_prompts(self.splits, self.model.model_name_or_path, trainer.args.output_dir)
         metrics = train_and_test(trainer, self.splits.get("test"))
         if trainer.is_world_process_zero():
             print_results(record := trainer.record(), metrics, trainer.args.output_dir)

@@ -12,6 +12,7 @@ Row = dict[str, Any]
 Text = str | list[dict[str, Any]]
 
 DEFAULT_STAKEHOLDER = "default"
+LABEL_COLUMNS = ["stakeholder", "preferences"]
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
 _OTHER_NAMES_FOR_PROMPT = ("question", "instruction", "input", "query", "context")
 _WORDS_FOR_NUMBERS = {"true": 1.0, "false": 0.0, "": None, "na": None, "n/a": None, "null": None, "none": None}

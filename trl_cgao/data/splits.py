@@ -9,6 +9,8 @@ import numpy as np
 from .rows import Row, separate_prompt
 from .styles import restyle
 
+_HASHES = 2**48
+
 
 def split_by_prompt(
     dataset: datasets.Dataset, validation: float = 0.05, test: float = 0.05, seed: int = 0
@@ -22,7 +24,7 @@ def split_by_prompt(
         raise ValueError(
             f"`validation` and `test` must be at least 0 and sum to less than 1, got {validation} and {test}."
         )
-    lots = np.array([prompt_lot(row, seed) for row in dataset])
+    lots = np.array(prompt_hashes(dataset, seed)) / _HASHES
     parts = np.digitize(lots, [test, test + validation])
     names = {"train": 2, "validation": 1, "test": 0}
     return datasets.DatasetDict({name: dataset.select(np.flatnonzero(parts == part)) for name, part in names.items()})
@@ -30,9 +32,19 @@ def split_by_prompt(
 
 def prompt_lot(row: Row, seed: int | str) -> float:
     """A number in [0, 1) that looks random, and is the same for rows with the same prompt."""
+    return _hash(row, seed) / _HASHES
+
+
+def prompt_hashes(dataset: datasets.Dataset, seed: int | str = 0) -> list[int]:
+    """For each row, a number that stands for its prompt's words."""
+    if "prompt" in dataset.column_names and None not in (prompts := dataset["prompt"][:]):
+        return [_hash({"prompt": prompt}, seed) for prompt in prompts]
+    return [_hash(row, seed) for row in dataset]
+
+
+def _hash(row: Row, seed: int | str) -> int:
     if row.get("prompt") is None:
         row = separate_prompt(row["chosen"], row["rejected"])
-    turns = restyle(row, "chat")["prompt"]
+    turns = restyle({"prompt": row["prompt"]}, "chat")["prompt"]
     words = [str(turn.get("content")).casefold().split() for turn in turns]
-    digest = hashlib.blake2b(json.dumps([seed, words]).encode(), digest_size=6).digest()
-    return int.from_bytes(digest) / 2**48
+    return int.from_bytes(hashlib.blake2b(json.dumps([seed, words]).encode(), digest_size=6).digest())

@@ -1,5 +1,6 @@
 """Several models, measured alike."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,11 +11,11 @@ from accelerate import PartialState
 from datasets import Dataset
 
 from ..checks import import_extra
-from ..forward import is_adapter
+from ..forward import check_language_model, is_adapter
 from ..hardware import has_accelerator, has_fast_bfloat16, reclaim_cpu_cores
-from ..records import FORMAT_VERSION, Record
+from ..records import FORMAT_VERSION, Record, digest
 from ..rewards.sources import RewardSources, stakeholders_with_rewards
-from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
+from ..stakeholder import Stakeholders, as_stakeholders
 from ..trainers.pairs.labels import check_known, count_labels
 from ..trainers.pairs.preparation import with_prompts
 from .bootstrap import Estimate
@@ -22,6 +23,10 @@ from .options import EvaluationOptions
 from .pairs import HeldOutPairs
 from .policy import Policy, before_training, load_policy, reference_of, run_of
 from .replies import Judges, Replies, choose_prompts
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_BETA = 0.1
 
 
 def evaluate(
@@ -72,17 +77,29 @@ class Evaluation:
             raise ValueError(f"Name at least one model, and each once, got {models}.")
         if dataset is None and (stakeholders is not None or reward_model is not None or not options.benchmarks):
             raise ValueError("There is no held-out data. Without any, only `benchmarks` can be measured.")
-        self._models, self._options = models, options
+        for name in [*models, *filter(None, [options.reference])]:
+            check_language_model(name, trust_remote_code=options.trust_remote_code)
+        runs = list(filter(None, map(run_of, models)))
+        self._beta = options.beta or _common(runs, "beta") or _DEFAULT_BETA
+        self._models, self._options = models, replace(options, beta=self._beta)
         self._references = {name: self._other_reference(name, dataset is not None) for name in models}
 
         listed = [] if stakeholders is None else as_stakeholders(stakeholders)
         has_rewards = reward_model is not None or any(stakeholder.reward is not None for stakeholder in listed)
         self._rewarded = stakeholders_with_rewards(listed or None, reward_model, None, None) if has_rewards else []
+        if stakeholders is None:
+            claims = _common(runs, "entitlements") or {}
+            self._rewarded = [replace(s, entitlement=claims.get(s.name, 1.0)) for s in self._rewarded]
+        else:
+            claims = {stakeholder.name: stakeholder.entitlement for stakeholder in listed}
         self._pairs = with_prompts(dataset) if dataset and "chosen" in dataset.column_names else None
-        self._entitlements = self._entitlements_on_pairs(listed) if self._pairs else {}
+        self._entitlements = self._entitlements_on_pairs(claims, bool(listed)) if self._pairs else {}
         self._prompts = [] if dataset is None else choose_prompts(self._pairs or dataset, options)
         if not self._prompts and (has_rewards or (dataset is not None and not self._pairs)):
             raise ValueError("Rewards and prompts need sampled replies, but there is no prompt or `max_prompts` is 0.")
+        rewards = [reward_model, *(stakeholder.reward for stakeholder in listed)]
+        named_rewards = [getattr(reward, "__name__", str(reward)) for reward in rewards]
+        self._basis = digest([asdict(self._options) | {"benchmarks": []}, named_rewards, dataset and dataset.to_dict()])
         if options.benchmarks:
             import_extra("lm_eval", "benchmarks")
             from . import benchmarks
@@ -108,13 +125,17 @@ class Evaluation:
             raise ValueError(f"{name} is a whole model. Name the one that it was trained from as `reference`.")
         return reference or name
 
-    def _entitlements_on_pairs(self, listed: list[Stakeholder]) -> dict[str, float]:
-        claims = {stakeholder.name: float(stakeholder.entitlement) for stakeholder in listed}
+    def _entitlements_on_pairs(self, claims: dict[str, float], are_listed: bool) -> dict[str, float]:
         labelled = count_labels(self._pairs, "dataset", list(claims))
         # Rewards need not have the names of those who labelled the pairs.
-        if listed and not self._rewarded:
+        if are_listed and not self._rewarded:
             check_known(labelled, list(claims), "the data")
-        return {name: claims.get(name, 1.0) for name in sorted(labelled)}
+        entitlements = dict.fromkeys(sorted(labelled), 1.0) | {
+            name: float(claim) for name, claim in claims.items() if name in labelled or not self._rewarded
+        }
+        if not any(entitlements[name] for name in labelled):
+            raise ValueError(f"Only {sorted(labelled)} have labels in the data, and none of them has an entitlement.")
+        return entitlements
 
     def _model(self, name: str) -> Record:
         options, policy = self._options, load_policy(name, **self._loading)
@@ -136,9 +157,10 @@ class Evaluation:
         result = {"name": name, "reference": reference.name, "costs": own.costs, "reference_costs": baseline.costs}
         if pairs:
             log_ratios: np.ndarray = own.pair_log_probs - baseline.pair_log_probs
-            result["pairs"] = pairs.fairness(log_ratios, options.beta, self._entitlements, options.seed)
+            result["pairs"] = pairs.fairness(log_ratios, self._beta, self._entitlements, options.seed)
         if self._judges:
             result["replies"] = self._judges.fairness(own.rewards, baseline.rewards, own.replies, options.seed)
+        result["basis"] = digest([reference.name, self._basis])
         return result | {"samples": own.replies.samples(baseline.replies) if own.replies else [], "run": run_of(name)}
 
     def _measure(self, policy: Policy, reference: Policy, pairs: HeldOutPairs | None) -> _Measured:
@@ -154,3 +176,12 @@ class Evaluation:
         if options.benchmarks:
             measured.costs |= self._run_tasks(policy, self._tasks, options.seed)
         return measured
+
+
+def _common(runs: list[Record], key: str) -> Any:
+    """What the runs agree on, if they do. Models must be measured alike."""
+    values = [run[key] for run in runs if key in run]
+    if any(value != values[0] for value in values):
+        logger.warning("The runs differ in `%s`, so they are all measured under the default.", key)
+        return None
+    return next(iter(values), None)

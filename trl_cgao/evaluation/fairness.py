@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
+from ..intervals import widening_for
 from ..negotiation import nash_welfare, negotiate
 from ..records import Record
-from .bootstrap import bootstrap
+from .bootstrap import Estimate, bootstrap
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,24 @@ def summarise(
         return figures | {(None, metric): value for metric, value in (overall | more(counts)).items()}
 
     prompts, by_owner = int(outcomes.prompts.max()) + 1, defaultdict[str | None, dict](dict)
-    for (owner, metric), estimate in bootstrap(statistic, prompts, seed).items():
+    sizes = {name: len(set(outcomes.prompts[known["gain"][:, i] > 0])) for i, name in enumerate(names)}
+    entitled = [name for name in names if entitlements[name]]
+    fewest = min(sizes[name] for name in entitled)
+    for (owner, metric), estimate in bootstrap(
+        statistic, prompts, seed, lambda key: sizes.get(key[0] or "", fewest)
+    ).items():
         by_owner[owner][metric] = estimate
+    _allow_for_choosing_the_worst(by_owner[None], [by_owner[name]["gain"] for name in entitled])
     settings = {"prompts": prompts, "entitlements": entitlements, "alignment_weights": alignment_weights}
     return settings | {"overall": by_owner.pop(None, {}), "stakeholders": dict(by_owner)}
+
+
+def _allow_for_choosing_the_worst(overall: Record, gains: list[Estimate]) -> None:
+    """The lowest of many noisy gains is too low, in resamples too, so its upper end comes from the gains' own."""
+    if "high" in overall["worst_gain"]:
+        high = min(gain["value"] + widening_for(len(gains)) * (gain["high"] - gain["value"]) for gain in gains)
+        for metric in ("worst_gain", "nash_welfare"):
+            overall[metric]["high"] = max(overall[metric]["high"], high)
 
 
 def _gap(rates: np.ndarray) -> np.ndarray:

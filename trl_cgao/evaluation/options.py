@@ -10,8 +10,9 @@ class EvaluationOptions:
     reference: str | None = option(
         None, "The model to compare with. By default what an adapter's training started from."
     )
-    beta: float = option(0.1, "DPO's β, which scales the gain on pairs.")
+    beta: float | None = option(None, "DPO's β, which scales the gain on pairs. By default the runs', or else 0.1.")
     max_length: int = option(1024, "The most tokens in a prompt and a reply, if the model has room for them.")
+    max_prompt_length: int | None = option(None, "The most tokens in a prompt that replies are sampled for.")
     max_prompts: int = option(200, "The most prompts to sample replies for. With 0, no reply is sampled.")
     num_generations: int = option(4, "Replies to each prompt, from the model and from its reference.")
     max_new_tokens: int = option(64, "The most tokens in a sampled reply.")
@@ -29,8 +30,9 @@ class EvaluationOptions:
     trust_remote_code: bool = option(False, "Run code that comes with a model.")
 
     def __post_init__(self) -> None:
-        for name in ("beta", "temperature"):
-            check_range(name, getattr(self, name), above=True)
+        for name in ("beta", "temperature", "max_prompt_length"):
+            if (value := getattr(self, name)) is not None:
+                check_range(name, value, above=True)
         lowest = {"max_length": 2, "max_prompts": 0, "num_generations": 2, "max_new_tokens": 1, "seed": 0}
         for name, limit in lowest.items():
             check_range(name, getattr(self, name), lowest=limit)

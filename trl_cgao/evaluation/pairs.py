@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -9,9 +10,10 @@ from datasets import Dataset
 
 from ..data.rows import labels_of
 from ..data.splits import prompt_lot
+from ..forward import is_seq2seq
 from ..records import Record
 from ..trainers.dpo.meter import pair_gains
-from ..trainers.pairs.preparation import fit_pairs, tokenize_pairs, with_prompts
+from ..trainers.pairs.preparation import fit_pairs, tokenize_pairs
 from .bootstrap import Estimate, perplexity
 from .fairness import Outcomes, numbered, shapley_weights, summarise
 from .policy import Policy, Tokens
@@ -29,8 +31,8 @@ class HeldOutPairs:
 
     @classmethod
     def of(cls, pairs: Dataset, names: list[str], policy: Policy, max_length: int) -> "HeldOutPairs":
-        tokenized = tokenize_pairs(with_prompts(pairs), policy.tokenizer)
-        if not (rows := fit_pairs(tokenized, max_length, policy.tokenizer.bos_token_id)[0].to_list()):
+        tokenized = tokenize_pairs(pairs, policy.tokenizer, is_seq2seq(policy.model))
+        if not (rows := fit_pairs(tokenized, max_length, policy.tokenizer)[0].to_list()):
             raise ValueError("The evaluation data has no usable pair.")
         labels = [labels_of(row, names[0]) for row in rows]
         return cls(
@@ -48,6 +50,7 @@ class HeldOutPairs:
     def fairness(self, log_ratios: np.ndarray, beta: float, entitlements: dict[str, float], seed: int) -> Record:
         """From the policy's `log_probs` less the reference's."""
         present = ~np.isnan(self.labels).all(axis=0)
+        unmeasured = list(compress(entitlements, ~present))
         entitlements = {name: w for (name, w), has in zip(entitlements.items(), present, strict=True) if has}
         labels, margins = self.labels[:, present], beta * (log_ratios[:, :1] - log_ratios[:, 1:])
         gains = pair_gains(torch.from_numpy(labels), torch.from_numpy(margins)).numpy()
@@ -60,7 +63,8 @@ class HeldOutPairs:
         # Agreement from the labels alone, so that the weights are the same for every model.
         votes, counts = np.nan_to_num(2 * labels - 1), (~np.isnan(labels)).sum(axis=0)
         weights = shapley_weights(votes.T @ votes / np.sqrt(np.outer(counts, counts)), entitlements)
-        return summarise(Outcomes(metrics, self.prompt_numbers, self.groups), entitlements, weights, seed)
+        outcomes = Outcomes(metrics, self.prompt_numbers, self.groups)
+        return summarise(outcomes, entitlements, weights, seed) | {"unmeasured": unmeasured}
 
     def perplexity(self, log_probs: np.ndarray, seed: int) -> Estimate:
         """Of the reply of each pair that its stakeholders prefer on average."""

@@ -21,6 +21,7 @@ from ..forward import (
     base_of,
     enable_packing,
     generate_replies,
+    is_seq2seq,
     load_language_model,
     packing_obstacle,
     reply_log_probs,
@@ -48,8 +49,10 @@ class Policy:
 
     @classmethod
     def of(cls, name: str, model: Any, tokenizer: Any) -> "Policy":
-        if packs := packing_obstacle(model) is None:
+        if packs := (obstacle := packing_obstacle(model)) is None:
             enable_packing(model)
+        elif is_seq2seq(model):
+            raise ValueError(f"The encoder-decoder model {name} cannot be evaluated, because {obstacle}.")
         return cls(name, model, tokenizer, packs)
 
     @property

@@ -42,6 +42,7 @@ class Replies:
         room = min(options.max_length, policy.max_length or options.max_length) - options.max_new_tokens
         if room < 1:
             raise ValueError(f"Replies of {options.max_new_tokens} tokens leave no room for a prompt.")
+        room = min(room, options.max_prompt_length or room)
         prompts = [cut_prompt(_encode(tokenizer, row["prompt"]), room, tokenizer.bos_token_id) for row in rows]
         rows, prompts = [row for row in rows for _ in range(k)], [ids for ids in prompts for _ in range(k)]
         ids = policy.sample(prompts, options.max_new_tokens, options.temperature, options.seed)
@@ -86,6 +87,7 @@ class Judges:
     def __init__(self, stakeholders: Sequence[Stakeholder], sources: RewardSources) -> None:
         self._sources = sources
         self._functions = {stakeholder.name: sources.function_for(stakeholder) for stakeholder in stakeholders}
+        sources.place_models()
         self._entitlements = {stakeholder.name: float(stakeholder.entitlement) for stakeholder in stakeholders}
         self._signs = np.array([-1 if stakeholder.cost else 1 for stakeholder in stakeholders])
 
@@ -125,7 +127,12 @@ def reward_fairness(
     wins = ((np.sign(own[:, :, None] - theirs[:, None]) + 1) / 2)[:, ~np.eye(k, dtype=bool)].mean(axis=1).filled(np.nan)
 
     entitled = np.array(list(entitlements.values())) > 0
-    conflicts = (gains[:, entitled] > 0).any(axis=1) & (gains[:, entitled] < 0).any(axis=1)
+    # Swapping every other reply between the two models cancels a real change, and leaves the noise.
+    shuffled = ((own - theirs) * (-1) ** np.arange(k)[:, None]).sum(axis=1).filled(np.nan)
+    conflicts = {
+        "conflict_rate": _conflicts(gains[:, entitled]),
+        "chance_conflict_rate": _conflicts(shuffled[:, entitled]),
+    }
     spreads = theirs.std(axis=(0, 1)).filled(0)
     units = np.where(spreads > 1e-12 * np.abs(reference.centres), spreads, reference.scales)
     discord, earlier_discord = (
@@ -134,9 +141,8 @@ def reward_fairness(
 
     def between_stakeholders(counts: np.ndarray) -> dict[str, float]:
         ratio = counts @ discord / (counts @ earlier_discord) if counts @ earlier_discord > 1e-12 else np.nan
-        return (
-            {"consensus_ratio": 1 - ratio, "conflict_rate": counts @ conflicts / prompts} if entitled.sum() > 1 else {}
-        )
+        rates = {name: counts @ found / prompts for name, found in conflicts.items()}
+        return {"consensus_ratio": 1 - ratio} | rates if entitled.sum() > 1 else {}
 
     # Agreement on the reference's replies, so that the weights do not depend on the policy.
     pulls = ((theirs - theirs.mean(axis=1, keepdims=True)) / reference.scales).filled(0).reshape(-1, n)
@@ -145,9 +151,13 @@ def reward_fairness(
     return summarise(outcomes, entitlements, weights, seed, between_stakeholders)
 
 
+def _conflicts(gains: np.ndarray) -> np.ndarray:
+    return np.logical_and((gains > 0).any(axis=1), (gains < 0).any(axis=1))
+
+
 def sample_beside_reference(trainer: Any, held_out: Dataset) -> list[Record]:
     """A few replies of a DPO trainer's model and of its reference, for its report."""
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+    if trainer.is_sharded:
         return []
     options = EvaluationOptions(max_prompts=_SAMPLES, max_new_tokens=48, temperature=0.7)
     rows, (reference, context) = choose_prompts(held_out, options), trainer.as_reference()

@@ -1,11 +1,21 @@
 """Forward passes that compute each prompt once, and the gradients measured during the backward pass."""
 
 from .gradient_probe import SKETCH_WIDTH, GradientProbe
-from .loading import is_adapter, load_language_model
-from .models import base_of, enable_packing, packing_obstacle, wrap_forward
+from .loading import check_language_model, is_adapter, load_language_model, task_of
+from .models import (
+    base_of,
+    disable_attention_dropout,
+    enable_packing,
+    is_seq2seq,
+    keep_4bit_layout,
+    packing_obstacle,
+    with_label_states,
+    wrap_forward,
+)
 from .packing import Packing, all_but_last, group_equal
 from .replies import generate_replies, reply_log_probs
 from .sampling import Sampling, sample_replies
+from .sharing import share_frozen_weights
 
 __all__ = [
     "SKETCH_WIDTH",
@@ -14,13 +24,20 @@ __all__ = [
     "Sampling",
     "all_but_last",
     "base_of",
+    "check_language_model",
+    "disable_attention_dropout",
     "enable_packing",
     "generate_replies",
     "group_equal",
     "is_adapter",
+    "is_seq2seq",
+    "keep_4bit_layout",
     "load_language_model",
     "packing_obstacle",
     "reply_log_probs",
     "sample_replies",
+    "share_frozen_weights",
+    "task_of",
+    "with_label_states",
     "wrap_forward",
 ]

@@ -1,24 +1,63 @@
 """Attention over a `Packing`."""
 
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..hardware import has_varlen_kernel
 from .packing import Packing
 
 _MOST_UNFUSED_SCORES = 2048**2
 
 
 class PackedAttention:
-    """An `Attention` that works on one block of a `Packing` at a time, so that groups never meet."""
+    """An `Attention` that computes only the blocks of a `Packing`, so that groups never meet."""
 
     def __init__(self, packing: Packing) -> None:
         self._packing = packing
         self._biases: dict[int | None, list[Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
+        size = value.size(-1)
+        suits_kernel = value.element_size() == 2 and size % 8 == 0 and size <= 128 and not options["dropout_p"]
+        attend = self._all_blocks if suits_kernel and has_varlen_kernel(value.device) else self._block_by_block
+        return attend(query, key, value, window, **options)
+
+    @cached_property
+    def _layout(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        """Each block's keys among the N tokens; and where its queries and keys start, and their largest numbers."""
+        device, everything = self._packing.tokens.device, torch.arange(len(self._packing.tokens))
+        queries, keys = self._packing.split(everything), self._packing.split(everything, with_context=True)
+        query_starts, key_starts = (
+            torch.tensor([0, *accumulate(map(len, parts))], dtype=torch.int32).to(device) for parts in (queries, keys)
+        )
+        return torch.cat(keys).to(device), query_starts, key_starts, max(map(len, queries)), max(map(len, keys))
+
+    def _all_blocks(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
+        """One FlashAttention call. It aligns a block's last query with its last key, so the context is all visible."""
+        *indices, most_queries, most_keys = self._layout
+        index, query_starts, key_starts = (tensor.to(value.device) for tensor in indices)
+        query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+        output: Any = varlen_attn(
+            query.contiguous(),
+            key.index_select(0, index),
+            value.index_select(0, index),
+            query_starts,
+            key_starts,
+            most_queries,
+            most_keys,
+            scale=options["scale"],
+            window_size=(-1 if window is None else window - 1, 0),
+            enable_gqa=query.size(1) != key.size(1),
+        )
+        return output.transpose(0, 1)[None]
+
+    def _block_by_block(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
         if window not in self._biases:
             self._biases[window] = [as_bias(visible, value) for visible in self._packing.visibility(window)]
         # Tokens come first in memory, so splitting and joining along them copies the least.
@@ -26,13 +65,12 @@ class PackedAttention:
         keys, values = (
             self._packing.split(states.transpose(1, 2), dim=1, with_context=True) for states in (key, value)
         )
+        blocks = zip(queries, keys, values, self._biases[window], strict=True)
         outputs = [
-            _attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias.to(v.device), **options).transpose(
-                1, 2
-            )
-            for q, k, v, bias in zip(queries, keys, values, self._biases[window], strict=True)
+            _attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias.to(v.device), **options)
+            for q, k, v, bias in blocks
         ]
-        return torch.cat(outputs, dim=1).transpose(1, 2)
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
 
 
 def as_bias(visible: Tensor, like: Tensor) -> Tensor:

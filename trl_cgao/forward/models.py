@@ -1,4 +1,4 @@
-"""The forward pass of a causal language model, or of a classifier built on one, over a `Packing`."""
+"""The forward pass of a language model, or of a classifier built on one, over a `Packing`."""
 
 import functools
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from trl.trainer.utils import FusedCausalLMOutput
 
 from .attention import PackedAttention
+from .encoder_decoder import ENCODER_DECODER_TYPES, decoder_states, last_states
 from .gpt_neo import adapt_gpt_neo
 from .head import score_tokens
 from .mask import Attention, AttentionMask
@@ -28,11 +29,12 @@ def packing_obstacle(model: nn.Module) -> str | None:
     base = base_of(model)
     config, head = base.config, base.get_output_embeddings()
     attention = "eager" if config.model_type == "gpt_neo" else "sdpa"
-    if config.model_type not in PACKED_MODEL_TYPES or not type(base).__module__.startswith("transformers.models."):
+    tested = ENCODER_DECODER_TYPES if config.is_encoder_decoder else PACKED_MODEL_TYPES
+    if config.model_type not in tested or not type(base).__module__.startswith("transformers.models."):
         return f"{type(base).__name__} is not one of the tested architectures"
-    if config._attn_implementation != attention:
+    if config._attn_implementation != attention and not config.is_encoder_decoder:
         return f"its attention is {config._attn_implementation!r}, not {attention!r}"
-    if not hasattr(base, "score") and (type(head) is not nn.Linear or head.bias is not None or head.weight.is_meta):
+    if _classifier_head(base) is None and (type(head) is not nn.Linear or head.bias is not None or head.weight.is_meta):
         return "its output layer is wrapped, offloaded or has a bias"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its rotary embedding changes with the length of the batch"
@@ -42,6 +44,11 @@ def packing_obstacle(model: nn.Module) -> str | None:
     return None
 
 
+def is_seq2seq(model: Any) -> bool:
+    """Such a model has no plain pass to fall back on, since TRL's is for causal ones."""
+    return model.config.is_encoder_decoder and base_of(model).can_generate()
+
+
 def enable_packing(model: nn.Module) -> None:
     """Let `model` be called with `packing=...`. Other calls are unchanged.
 
@@ -49,7 +56,22 @@ def enable_packing(model: nn.Module) -> None:
     """
     base = base_of(model)
     adapt_gpt_neo(base)
-    wrap_forward(base, "packing", _classify if hasattr(base, "score") else _score_labels)
+    wrap_forward(base, "packing", _score_labels if _classifier_head(base) is None else _classify)
+
+
+def disable_attention_dropout(model: nn.Module) -> None:
+    """TRL finds only `nn.Dropout` modules. T5, among others, keeps this rate as a number."""
+    for module in model.modules():
+        for name in ("dropout", "attention_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+
+
+def keep_4bit_layout(model: nn.Module) -> None:
+    """On a CPU, bitsandbytes repacks a weight at its first use in eval mode, into a layout that has no gradient."""
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(module):
+            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def wrap_forward(model: nn.Module, keyword: str, handler: Callable) -> None:
@@ -94,13 +116,35 @@ def _states_at(model: Any, packing: Packing, index: Tensor) -> Tensor:
     return hidden.index_select(0, index.to(hidden.device))
 
 
+def _classifier_head(model: Any) -> Any:
+    return getattr(model, "score", getattr(model, "classification_head", None))
+
+
 def _classify(model: Any, _: Callable, packing: Packing, **unused: Any) -> SequenceClassifierOutput:
-    hidden = _states_at(model, packing, packing.last_tokens)
+    head, is_causal = _classifier_head(model), not model.config.is_encoder_decoder
+    hidden = _states_at(model, packing, packing.last_tokens) if is_causal else last_states(model, packing)
     # PEFT keeps the head that it trains after the original.
-    weight = list(model.score.parameters())[-1]
+    weight = list(head.parameters())[-1]
     # Rounding a reward to bfloat16 would hide small differences between replies.
     with torch.autocast(weight.device.type, enabled=False):
-        return SequenceClassifierOutput(logits=model.score(hidden.to(weight)))
+        return SequenceClassifierOutput(logits=head(hidden.to(weight)))
+
+
+def with_label_states(model: Any, forward: Callable, project: Callable, **kwargs: Any) -> tuple[Any, Tensor]:
+    """`forward`'s scores of the `labels` (R, T), and `project` of the states (R, T − 1, ·) that predict them."""
+    states: list[Tensor] = []
+    if "packing" in kwargs:
+        output = forward(**kwargs, keep_states=states.append)
+        return output, _at_labels(project(states[0]), kwargs["labels"])
+    with model.base_model.register_forward_hook(lambda _, __, output: states.append(output.last_hidden_state)):
+        return forward(**kwargs), project(states[0][:, :-1])
+
+
+def _at_labels(values: Tensor, labels: Tensor) -> Tensor:
+    """`values` (labels, …) laid out as (R, T − 1, …), with zeros where there is no label."""
+    scored = (labels[:, 1:] != -100).view(len(labels), -1, *[1] * (values.dim() - 1))
+    empty = values.new_zeros(*scored.shape[:2], *values.shape[1:], device=labels.device)
+    return empty.masked_scatter(scored, values.to(labels.device))
 
 
 def _score_labels(
@@ -110,16 +154,16 @@ def _score_labels(
     labels: Tensor,
     statistics: bool = False,
     temperature: float = 1.0,
+    keep_states: Callable = lambda _: None,
     **unused: Any,
 ) -> FusedCausalLMOutput:
     """Scores (R, T − 1) of the `labels` (R, T) that are not −100, and zeros elsewhere."""
     head = model.get_output_embeddings()
     scored = (labels[:, 1:] != -100).nonzero(as_tuple=True)
-    hidden = _states_at(model, packing, packing.index[scored]).to(head.weight.device)
+    if is_seq2seq(model):
+        hidden = decoder_states(model, packing, labels).to(head.weight.device)
+    else:
+        hidden = _states_at(model, packing, packing.index[scored]).to(head.weight.device)
+    keep_states(hidden)
     scores = score_tokens(hidden, head, labels[:, 1:][scored].to(hidden.device), statistics, temperature)
-    return FusedCausalLMOutput(
-        **{
-            name: torch.zeros_like(labels[:, 1:], dtype=score.dtype).index_put(scored, score.to(labels.device))
-            for name, score in scores._asdict().items()
-        }
-    )
+    return FusedCausalLMOutput(**{name: _at_labels(score, labels) for name, score in scores._asdict().items()})

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..hardware import has_varlen_kernel
+
 # One more call of the attention kernel costs about as much as this many scores.
 _SCORES_PER_CALL = 128**2
 
@@ -34,7 +36,9 @@ class Packing:
         positions: (N,) each token's position in its own sequence.
         branches: (N,) 0 in a shared start, else 1 + the sequence's index in its group.
         group_sizes: The number of tokens in each group.
-        blocks: The N tokens cut up for attention.
+        groups: The rows of each group.
+        blocks: The N tokens cut up for attention. Each part of a group is a block, unless a short group is one.
+        kept: (R, T) which tokens of the padded batch are among the N.
         index: (R, T) where each kept token of the padded batch lies among the N, and 0 for the others.
     """
 
@@ -42,7 +46,9 @@ class Packing:
     positions: Tensor
     branches: Tensor
     group_sizes: list[int]
+    groups: Sequence[Sequence[int]]
     blocks: list[Block]
+    kept: Tensor
     index: Tensor
 
     @classmethod
@@ -63,14 +69,30 @@ class Packing:
                 index[row, kept[row]] = np.r_[start : start + shared, total : total + own]
                 total += own
             group_sizes.append(total - start)
-            blocks += _blocks(shared, [len(sequence) - shared for sequence in sequences], first=len(blocks))
+            own_lengths = [len(sequence) - shared for sequence in sequences]
+            blocks += _blocks(shared, own_lengths, first=len(blocks), may_join=not has_varlen_kernel(input_ids.device))
         tokens, positions, branches = torch.from_numpy(np.concatenate(pieces, axis=1)).to(input_ids.device)
-        return cls(tokens, positions, branches, group_sizes, blocks, torch.from_numpy(index).to(input_ids.device))
+        places = torch.from_numpy(index).to(input_ids.device)
+        return cls(tokens, positions, branches, group_sizes, groups, blocks, keep.bool(), places)
+
+    @property
+    def group_of_row(self) -> Tensor:
+        numbers = {row: number for number, rows in enumerate(self.groups) for row in rows}
+        return torch.tensor([numbers[row] for row in range(len(numbers))], device=self.tokens.device)
 
     @property
     def last_tokens(self) -> Tensor:
         """(R,) where each sequence ends among the N."""
         return self.index.amax(dim=1)
+
+    def by_group(self, states: Tensor) -> list[Tensor]:
+        """Each group's tokens (tokens, size), from the input or output of any linear layer of the model."""
+        if states.shape[:-1].numel() == len(self.tokens) and (states.dim() == 2 or len(states) == 1):
+            return list(states.flatten(0, -2).split(self.group_sizes))
+        # An encoder has a padded row for each group, and its decoder one for each sequence.
+        if len(states) == len(self.groups):
+            return list(states.unbind())
+        return [torch.cat([states[row] for row in rows]) for rows in self.groups] if states.dim() == 3 else []
 
     def split(self, states: Tensor, dim: int = 0, with_context: bool = False) -> list[Tensor]:
         """Each block's part of `states`, which has the N tokens along `dim`, perhaps after that of its context."""
@@ -108,12 +130,12 @@ def group_equal(prompts: Iterable[Sequence]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _blocks(shared: int, own_lengths: list[int], first: int) -> list[Block]:
+def _blocks(shared: int, own_lengths: list[int], first: int, may_join: bool) -> list[Block]:
     """One block for a group, or one for each of its parts if that skips enough masked scores."""
     own_lengths = [length for length in own_lengths if length]
     size = shared + sum(own_lengths)
     apart = shared**2 + sum(length * (shared + length) + _SCORES_PER_CALL for length in own_lengths)
-    if size**2 <= apart:
+    if may_join and size**2 <= apart:
         return [Block(size)] if size else []
     return [Block(shared)] * bool(shared) + [Block(length, first if shared else None) for length in own_lengths]
 

@@ -37,6 +37,6 @@ def generate_replies(model: Any, prompts: list[list[int]], config: Any) -> list[
         input_ids=pad(tensors, config.pad_token_id, "left"), attention_mask=mask, generation_config=config
     )
     model.train(was_training)
-    replies = sequences[:, mask.size(1) :]
+    replies = sequences[:, 1 if model.config.is_encoder_decoder else mask.size(1) :]
     ended = torch.isin(replies, torch.tensor(config.eos_token_id, device=replies.device)).long()
     return [reply[kept].tolist() for reply, kept in zip(replies, ended.cumsum(1) == ended, strict=True)]

@@ -1,14 +1,15 @@
 """Sampling replies, with each prompt computed once and no work on replies that have ended."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .models import base_of, hidden_states
+from .encoder_decoder import Seq2SeqDecoder
+from .models import base_of, hidden_states, is_seq2seq
 from .packing import Packing, group_equal
 from .prompt_cache import PromptCache
 
@@ -38,6 +39,36 @@ class Sampling:
         return transformers.LogitsProcessorList(kind(value) for kind, value, off in steps if value not in (None, off))
 
 
+class Decoder(Protocol):
+    """The replies that have not ended.
+
+    Attributes:
+        history: (replies, ·) the tokens before them that the repetition penalty counts.
+        states: (live replies, size) what predicts their next tokens.
+    """
+
+    history: Tensor
+    states: Tensor
+
+    def advance(self, tokens: Tensor, goes_on: Tensor) -> None:
+        """Append a token to each live reply, and drop those for which `goes_on` is false."""
+
+
+class _CausalDecoder:
+    def __init__(self, model: Any, packing: Packing, prompt_of: Tensor, branch_of: Tensor) -> None:
+        self._model, self._live = model, torch.stack([prompt_of, branch_of])
+        self._cache = PromptCache(packing, int(branch_of.max()) + 1, getattr(model.config, "num_key_value_heads", None))
+        states = hidden_states(model, packing.tokens, packing.positions, self._cache.prefill)
+        self.states = states[packing.last_tokens[prompt_of]]
+        # Padding repeats the prompt's first token.
+        self.history = packing.tokens[packing.index.where(packing.kept, packing.index[:, :1])][prompt_of]
+
+    def advance(self, tokens: Tensor, goes_on: Tensor) -> None:
+        self._live = self._live[:, goes_on]
+        positions = self._cache.advance(self._live[0], self._live[1])
+        self.states = hidden_states(self._model, tokens[goes_on], positions, self._cache.decode)
+
+
 @torch.no_grad()
 def sample_replies(
     model: Any, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator | None = None
@@ -61,31 +92,30 @@ def _sample(
     device, groups, processors = model.device, group_equal(prompts), sampling.processors()
     places = {row: (number, branch) for number, rows in enumerate(groups) for branch, row in enumerate(rows)}
     prompt_of, branch_of = torch.tensor([places[row] for row in range(len(prompts))], device=device).T
-    ids = pad_sequence([torch.tensor(prompts[rows[0]]) for rows in groups], batch_first=True, padding_value=-1).to(
-        device
+    ids = pad_sequence([torch.tensor(prompts[rows[0]]) for rows in groups], batch_first=True, padding_value=-1)
+    packing = Packing.from_padded(ids.to(device), ids.to(device) >= 0, [[number] for number in range(len(groups))])
+    decoder: Decoder = (
+        Seq2SeqDecoder(model, packing, prompt_of)
+        if is_seq2seq(model)
+        else _CausalDecoder(model, packing, prompt_of, branch_of)
     )
-    packing = Packing.from_padded(ids, ids >= 0, [[number] for number in range(len(groups))])
-    cache = PromptCache(packing, max(map(len, groups)), getattr(model.config, "num_key_value_heads", None))
-    hidden = hidden_states(model, packing.tokens, packing.positions, cache.prefill)[packing.last_tokens[prompt_of]]
 
-    # For the repetition penalty, padding repeats the prompt's first token.
-    history = torch.where(ids >= 0, ids, ids[:, :1])[prompt_of]
-    history = torch.nn.functional.pad(history, (0, sampling.max_new_tokens))
+    start, history = decoder.history.size(1), torch.nn.functional.pad(decoder.history, (0, sampling.max_new_tokens))
     live, lengths = torch.arange(len(prompts), device=device), torch.zeros_like(prompt_of)
     head, eos = model.get_output_embeddings(), torch.tensor(sampling.eos_token_id, device=device)
     for step in range(sampling.max_new_tokens):
-        logits = head(hidden.to(head.weight)).to(device, torch.float32)
+        logits = head(decoder.states.to(head.weight)).to(device, torch.float32)
         if step < sampling.min_new_tokens:
             logits[:, eos] = -torch.inf
-        probabilities = processors(history[live, : ids.size(1) + step], logits).softmax(dim=1)
+        probabilities = processors(history[live, : start + step], logits).softmax(dim=1)
         tokens = _draw(probabilities, live, len(prompts), generator)
-        history[live, ids.size(1) + step], lengths[live] = tokens, step + 1
+        history[live, start + step], lengths[live] = tokens, step + 1
         goes_on = ~torch.isin(tokens, eos)
-        live, tokens = live[goes_on], tokens[goes_on]
+        live = live[goes_on]
         if not len(live) or step + 1 == sampling.max_new_tokens:
             break
-        hidden = hidden_states(model, tokens, cache.advance(prompt_of[live], branch_of[live]), cache.decode)
-    return history[:, ids.size(1) :], lengths
+        decoder.advance(tokens, goes_on)
+    return history[:, start:], lengths
 
 
 def _draw(probabilities: Tensor, live: Tensor, rows: int, generator: torch.Generator | None) -> Tensor:

@@ -67,7 +67,8 @@ def diagnose(run: Record) -> Diagnosis:
     if len(values) < _FEWEST_LOGS:
         return _UNKNOWN
     scores = -values if metric == "loss" else values
-    start = scores[: 1 + len(scores) // 20].mean() if metric == "loss" else 0.0
+    # The first log is a mean over some steps, which can hide a fall or a blow-up.
+    start = -run.get("starting_loss", values[0]) if metric == "loss" else 0.0
     # By learning rate spent, or any run whose rate decays would seem to level off.
     rates = np.interp(steps, *curve(training_logs(run), "learning_rate"))
     spent = np.cumsum(np.diff(steps, prepend=0) * np.maximum(rates, 1e-30))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..intervals import widening_for
 from ..records import Record
 from .diagnosis import batches_needed, diagnose
 from .result import Interval, Result
@@ -21,27 +22,40 @@ def verdict(result: Result) -> str:
     if not (tables := [gains for gains in result.gains.values() if gains]):
         return "Nothing was measured for the stakeholders."
     gains = tables[0]
+    unmeasured = [name for name in result.entitlements if name not in gains]
     if all(gain.low is None for gain in gains.values()):
         below = [name for name, gain in gains.items() if gain.value < 0]
-        state = f"{_listed(below)} ended below the reference" if below else "nobody ended below the reference"
-        return f"By the running averages, {state}. There is no held-out interval to confirm it."
-    won = [name for name, gain in gains.items() if sign_of(gain) > 0]
-    lost = list(dict.fromkeys(name for table in tables for name, gain in table.items() if sign_of(gain) < 0))
+        state = f"{_listed(below)} ended below the reference" if below else "Nobody measured ended below the reference"
+        return f"{state}, but there is too little held-out data to confirm it."
+    lost = list(dict.fromkeys(name for table in tables for name in table if sign_of(table[name], len(table)) < 0))
+    on_accuracy = "chance" in next(iter(result.gains))
+    # A claim about everyone holds only if each part does, so it needs no wider intervals.
+    if not lost and not unmeasured and all(sign_of(gain) > 0 for gain in gains.values()):
+        return (
+            "Every stakeholder's labels are predicted better than by chance."
+            if on_accuracy
+            else "Every stakeholder gained."
+        )
+    won = [name for name, gain in gains.items() if sign_of(gain, len(gains)) > 0 and name not in lost]
+    if not (won or lost or unmeasured):
+        return f"No stakeholder's {'accuracy' if on_accuracy else 'gain'} can be told from noise."
+    titles = ("Below chance", "Above chance") if on_accuracy else ("Worse off", "Better off")
     unclear = [name for name in gains if name not in won and name not in lost]
-    if not won and not lost:
-        return "No stakeholder's gain can be told from noise."
-    if not lost and not unclear:
-        return "Every stakeholder gained."
-    parts = {"Worse off": lost, "Better off": [name for name in won if name not in lost], "Too close to call": unclear}
-    return " ".join(f"{title}: {_listed(names)}." for title, names in parts.items() if names)
+    parts = zip((*titles, "Too close to call", "Not measured"), (lost, won, unclear, unmeasured), strict=True)
+    return " ".join(f"{title}: {_listed(names)}." for title, names in parts if names)
 
 
 def comparison(results: Sequence[Result]) -> str:
     """Which model does most for its worst-off stakeholder."""
     firsts = [next(iter(result.gains.items()), ("", {})) for result in results]
-    if not firsts[0][1] or len({(title, frozenset(gains)) for title, gains in firsts}) > 1:
+    kinds = {(title, frozenset(gains), result.basis) for result, (title, gains) in zip(results, firsts, strict=True)}
+    names = [name for name in firsts[0][1] if any(result.entitlements.get(name) for result in results)]
+    if not names or len(kinds) > 1:
         return "These models were not measured alike, so they are not ranked. Evaluate them in one command."
-    worst = {result.name: min(gains.values(), key=_value) for result, (_, gains) in zip(results, firsts, strict=True)}
+    worst = {
+        result.name: min((gains[name] for name in names), key=_value)
+        for result, (_, gains) in zip(results, firsts, strict=True)
+    }
     best, second, *_ = sorted(worst, key=lambda name: -worst[name].value)
     low, high = worst[best].low, worst[second].high
     sure = (
@@ -75,9 +89,12 @@ def summary(results: Sequence[Result], **precision: float) -> list[str]:
     return [comparison(results), *(f"{result.name}. {verdict(result)}" for result in results)] if results else []
 
 
-def sign_of(gain: Interval) -> int:
-    """1 or −1 if the whole interval is on that side of 0."""
-    return 0 if gain.low is None or gain.high is None else int(gain.low > 0) - int(gain.high < 0)
+def sign_of(gain: Interval, among: int = 1) -> int:
+    """1 or −1 if the whole interval is on that side of 0, once widened to hold with `among` − 1 others."""
+    if gain.low is None or gain.high is None:
+        return 0
+    low, high = (gain.value + widening_for(among) * (end - gain.value) for end in (gain.low, gain.high))
+    return int(low > 0) - int(high < 0)
 
 
 def _floors(run: Record) -> Iterator[Finding]:
@@ -85,19 +102,19 @@ def _floors(run: Record) -> Iterator[Finding]:
         return
     # An evaluation can have other rewards or another β, so only the run's own gains are in the floors' units.
     source, measured = next(iter(Result("", run).gains.items()))
-    gains = {name: measured.get(name, Interval(run["gains"][name])).value for name in floors}
-    if not (missed := [name for name in floors if gains[name] < floors[name]]):
-        yield Finding(f"Every `min_gain` is met ({source.lower()}).")
+    gains = {name: measured.get(name, Interval(run["gains"][name])) for name in floors}
+    source = source.lower() if floors.keys() <= measured.keys() else "partly by the running gain in training"
+    if not (missed := [name for name in floors if gains[name].value < floors[name]]):
+        yield Finding(f"Every `min_gain` is met ({source}).")
         return
     details = [
-        f"{name} has {gains[name]:+.3f} of its {floors[name]:+.3f}, with {run['mean_weights'][name]:.0%} of the weight"
+        f"{name} has {gains[name].value:+.3f} of its {floors[name]:+.3f}, "
+        f"with {run['mean_weights'][name]:.0%} of the weight"
         for name in missed
     ]
-    yield Finding(
-        f"The floors cannot all be met in this run: {'; '.join(details)} ({source.lower()}).",
-        "Lower a `min_gain`, or train for longer.",
-        is_alarming=True,
-    )
+    narrowly = all((high := gains[name].high) is not None and high >= floors[name] for name in missed)
+    opening = "A floor is missed, though within the noise" if narrowly else "The floors cannot all be met in this run"
+    yield Finding(f"{opening}: {'; '.join(details)} ({source}).", "Lower a `min_gain`, or train for longer.", True)
 
 
 def _null_players(run: Record) -> Iterator[Finding]:

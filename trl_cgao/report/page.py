@@ -28,6 +28,7 @@ METRICS = {
     "alignment_score": ("Alignment Score", ".3f"),
     "consensus_ratio": ("Consensus Ratio", "+.3f"),
     "conflict_rate": ("Conflict rate", ".1%"),
+    "chance_conflict_rate": ("Conflict rate from noise alone", ".1%"),
     "parity_gap": ("Parity gap", ".1%"),
     "perplexity": ("Perplexity of held-out text", ".4g"),
     "reply_perplexity": ("Perplexity of replies, to the reference", ".4g"),

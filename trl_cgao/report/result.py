@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..intervals import FEWEST_PROMPTS, standard_errors_for
 from ..records import EVALUATION_FILE, RUN_FILE, Record, read_record
 from .history import held_out_logs, kept_step, training_logs, validation_logs
 
-_Z_95 = 1.96
 SECTIONS = {"replies": "Gain on held-out replies", "pairs": "Gain on held-out pairs"}
 
 
@@ -44,6 +44,22 @@ class Result:
             for key, section in self.sections.items()
         }
         return tables or (_gains_in_run(self.run) if self.run else {})
+
+    @property
+    def entitlements(self) -> dict[str, float]:
+        """Of all who should be in the first of `gains`, measured or not."""
+        if section := next(iter(self.sections.values()), None):
+            return section["entitlements"] | dict.fromkeys(section.get("unmeasured", []), 1.0)
+        return self.run["entitlements"] if self.run else {}
+
+    @property
+    def basis(self) -> Any:
+        """Equal for results whose gains can be compared, as far as their records show."""
+        if self.sections or not self.run:
+            return (self.evaluation or {}).get("basis")
+        tested = held_out_logs(self.run, test=True).get(self.run["step"], {})
+        sizes = sorted(item for item in tested.items() if item[0].startswith(("pairs/", "prompts/")))
+        return self.run["model"], self.run.get("beta"), tuple(sizes)
 
     @property
     def samples(self) -> list[Record]:
@@ -99,11 +115,7 @@ def _gains_in_run(run: Record) -> dict[str, dict[str, Interval]]:
             scored = (name for name in names if f"accuracy/{name}" in metrics)
             return {f"Accuracy above chance on {source}": {name: _above_chance(metrics, name) for name in scored}}
         if metrics:
-            gains = {
-                name: _around(metrics[f"gain/{name}"], metrics.get(f"gain_error/{name}"))
-                for name in names
-                if metrics.get(f"gain/{name}") is not None
-            }
+            gains = {name: _gain(metrics, name) for name in names if metrics.get(f"gain/{name}") is not None}
             return {f"Gain on the {'pairs' if run['method'] == 'DPO' else 'prompts'} of {source}": gains}
     if "gains" not in run:
         return {}
@@ -116,8 +128,16 @@ def _gains_in_run(run: Record) -> dict[str, dict[str, Interval]]:
 def _above_chance(metrics: dict[str, float], name: str) -> Interval:
     # A coin's standard error, which is the largest.
     decided = metrics[f"pairs/{name}"] - metrics.get(f"ties/{name}", 0)
-    return _around(metrics[f"accuracy/{name}"] - 0.5, 0.5 / math.sqrt(decided))
+    return _around(metrics[f"accuracy/{name}"] - 0.5, 0.5 / math.sqrt(decided), decided)
 
 
-def _around(value: float, error: float | None) -> Interval:
-    return Interval(value) if error is None else Interval(value, value - _Z_95 * error, value + _Z_95 * error)
+def _gain(metrics: dict[str, float], name: str) -> Interval:
+    size = metrics.get(f"prompts/{name}") or metrics[f"pairs/{name}"]
+    return _around(metrics[f"gain/{name}"], metrics.get(f"gain_error/{name}", 0), size)
+
+
+def _around(value: float, error: float, size: float) -> Interval:
+    if size < FEWEST_PROMPTS:
+        return Interval(value)
+    reach = standard_errors_for(int(size)) * error
+    return Interval(value, value - reach, value + reach)

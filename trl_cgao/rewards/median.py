@@ -8,6 +8,8 @@ from accelerate.utils import gather_object
 
 from .calling import call_reward
 
+_NEAR = 1.5
+
 
 class Median:
     """A reward function: the median of some standardised rewards, which stays between those of any honest majority.
@@ -27,7 +29,11 @@ class Median:
             self._calibrate(np.ma.masked_invalid(gather_object(scores.tolist())))
         zeros, units = self.calibration
         standardised = np.ma.masked_invalid((scores - zeros) / np.nan_to_num(units, nan=1))
-        return np.ma.median(standardised, axis=1).filled(np.nan).tolist()
+        votes = standardised.count(axis=1)
+        # Among fewer votes a corrupted one could decide, so a majority of all members must then be near the median.
+        medians = np.ma.median(standardised, axis=1)
+        near = (np.abs(standardised - medians[:, None]) <= _NEAR).filled(False).sum(axis=1)
+        return np.where((votes == len(zeros)) | (2 * near > len(zeros)), medians.filled(np.nan), np.nan).tolist()
 
     def _calibrate(self, scores: np.ma.MaskedArray) -> None:
         zeros, units = self.calibration

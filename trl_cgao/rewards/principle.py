@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from ..data.rows import Text
 from ..data.styles import as_transcript
+from ..forward import load_language_model
 from .batching import by_token_budget, length_limit, padded
 
 _QUESTION = (
@@ -44,8 +45,7 @@ class Judge:
     def __init__(self, model: Any, tokenizer: Any = None, **loading: Any) -> None:
         trust = {"trust_remote_code": loading.get("trust_remote_code", False)}
         if isinstance(model, str | os.PathLike):
-            is_seq2seq = AutoConfig.from_pretrained(model, **trust).is_encoder_decoder
-            model = (AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM).from_pretrained(model, **loading)
+            model = load_language_model(os.fspath(model), **loading)
         self.model = model.eval()
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.config.name_or_path, **trust)
         self._chats = self.tokenizer.chat_template is not None and not model.config.is_encoder_decoder

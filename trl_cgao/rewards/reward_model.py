@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from ..data.rows import Text
 from ..data.styles import as_transcript
-from ..forward import Packing, enable_packing, group_equal, packing_obstacle
+from ..forward import Packing, enable_packing, group_equal, keep_4bit_layout, packing_obstacle
 from .batching import by_token_budget, length_limit, padded
 from .heads import Heads
 from .loading import load_classifier, load_tokenizer
@@ -59,6 +59,7 @@ class RewardModel:
         text_config, trained_with = config.get_text_config(), (self.heads or self.tokenizer).pad_token_id
         candidates = (trained_with, text_config.pad_token_id, self.tokenizer.eos_token_id)
         text_config.pad_token_id = next(token for token in candidates if token is not None)
+        keep_4bit_layout(model)
         self._packs = packing_obstacle(model) is None
         if self._packs:
             enable_packing(model)

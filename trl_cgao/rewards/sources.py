@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from peft import PeftConfig
 from torch import Tensor, nn
 from trl.trainer.utils import get_callable_name
 
+from ..forward import is_adapter, share_frozen_weights
 from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
 from .heads import Heads
 from .median import Median
@@ -46,12 +48,16 @@ class RewardSources:
 
     Args:
         loading: The policy's arguments to `from_pretrained`. As in TRL, models given by name are loaded alike.
+
+    Attributes:
+        quantized_bases: For a base model's name, the quantisation with which to load an adapter on it.
     """
 
     def __init__(
         self, device: Any, loading: dict[str, Any], chat_template_kwargs: dict[str, Any] | None = None
     ) -> None:
         self.eos_token_ids: Sequence[int] = ()
+        self.quantized_bases: dict[str, Any] = {}
         self.medians: dict[str, Median] = {}
         self._device, self._chat_template_kwargs = device, chat_template_kwargs or {}
         self._loading = {name: value for name, value in loading.items() if name not in _POLICY_ONLY}
@@ -66,6 +72,14 @@ class RewardSources:
             raise ValueError(f"The list of rewards of {name!r} is empty.")
         self.medians[name] = Median(name, [self._function(name, member) for member in reward])
         return self.medians[name]
+
+    def place_models(self, beside: nn.Module | None = None) -> None:
+        """Move the models to the device. Those loaded here keep no copy of the frozen weights of `beside`."""
+        for (_, source, _), scorer in self._loaded.items():
+            if beside is not None and isinstance(source, str):
+                share_frozen_weights(scorer.model, beside)
+            if not (getattr(scorer.model, "hf_device_map", None) or getattr(scorer.model, "is_quantized", False)):
+                scorer.model.to(self._device)
 
     def _function(self, name: str, reward: Any) -> Callable:
         if isinstance(reward, Principle):
@@ -85,10 +99,15 @@ class RewardSources:
     def _load(self, kind: type, model: Any, tokenizer: Any) -> Any:
         key = (kind, os.fspath(model) if isinstance(model, str | os.PathLike) else id(model), id(tokenizer))
         if key not in self._loaded:
-            self._loaded[key] = model if isinstance(model, kind) else kind(model, tokenizer, **self._loading)
-            if not getattr(self._loaded[key].model, "hf_device_map", None):
-                self._loaded[key].model.to(self._device)
+            self._loaded[key] = model if isinstance(model, kind) else kind(model, tokenizer, **self._loading_of(key[1]))
         return self._loaded[key]
+
+    def _loading_of(self, source: str | int) -> dict[str, Any]:
+        is_named_adapter = self.quantized_bases and isinstance(source, str) and is_adapter(source)
+        base = PeftConfig.from_pretrained(source).base_model_name_or_path if is_named_adapter else None
+        if base not in self.quantized_bases:
+            return self._loading
+        return self._loading | {"quantization_config": self.quantized_bases[base], "device_map": {"": self._device}}
 
     def _scores(self, model: RewardModel, prompts: list, completions: list, completion_ids: list, **_: Any) -> Tensor:
         if model not in self._latest or self._latest[model][0] is not completions:

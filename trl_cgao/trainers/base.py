@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 from transformers import Trainer
 
-from ..forward import enable_packing, packing_obstacle
+from ..forward import disable_attention_dropout, enable_packing, is_seq2seq, keep_4bit_layout, packing_obstacle
 from ..negotiation import nash_welfare
 from ..records import FORMAT_VERSION, REPORT_FILE, RUN_FILE, check_version, write_record
 from ..report import Result, findings, write_page
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 STATE_FILE = "cgao_state.safetensors"
 STATE_VERSION = 2
 # A version 1 state lacks these sums, which then start from 0.
-_SINCE_VERSION_2 = ("samples", "clues", "debts", "recent_gains", "recent_counts", "tastes", "noise")
+_SINCE_VERSION_2 = ("samples", "clues", "debts", "recent_gains", "recent_counts", "tastes", "noise", "known_pairs")
 
 
 class StakeholderTrainer(Trainer):
@@ -68,7 +68,8 @@ class StakeholderTrainer(Trainer):
             "best_step": self.state.best_global_step if self.args.load_best_model_at_end else None,
             "entitlements": {stakeholder.name: float(stakeholder.entitlement) for stakeholder in self.stakeholders},
             "dropped_rows": self.dropped_rows,
-            "gradient_noise": self._gradient_noise.noise_to_signal,
+            # DeepSpeed shows its gradients to no callback.
+            **({} if self.is_deepspeed_enabled else {"gradient_noise": self._gradient_noise.noise_to_signal}),
             **self.record_extras,
             # Samples hold prompts from the user's data, which must not follow the model to the hub.
             **({"samples": []} if self.args.push_to_hub or self._pushed else {}),
@@ -130,12 +131,18 @@ class StakeholderTrainer(Trainer):
 
     def _finish_set_up(self) -> None:
         """To be called after TRL's `__init__`, and so before accelerate wraps the model."""
-        if self.model.config.is_encoder_decoder and self.model.can_generate():
-            raise ValueError(f"The policy must be a decoder-only model, got {self.model.config.model_type!r}.")
+        for model in filter(None, (self.model, getattr(self, "ref_model", None))):
+            if self.args.disable_dropout:
+                disable_attention_dropout(model)
+        adapters = getattr(self.model, "peft_config", {}).values()
+        if is_seq2seq(self.model) and any(adapter.task_type == "CAUSAL_LM" for adapter in adapters):
+            raise ValueError("An adapter for an encoder-decoder model needs `task_type='SEQ_2_SEQ_LM'`.")
         logger.info("The fast forward pass is %s.", "on" if self._packs else "off")
         self._gradient_noise = GradientNoise(self._batch_is_fresh)
         self.add_callback(self._gradient_noise)
         if self.args.l1_penalty or self.args.l2_penalty:
+            if self.is_deepspeed_enabled:
+                raise ValueError("DeepSpeed would undo `l1_penalty` and `l2_penalty` from its own copy of the weights.")
             self.add_callback(ProximalStep(self.model))
         if self.args.early_stopping_patience is not None:
             if isinstance(self.eval_dataset, dict) and self.args.metric_for_best_model == "cgao/welfare":
@@ -163,17 +170,28 @@ class StakeholderTrainer(Trainer):
         """What a stakeholder's held-out `metrics` put into the welfare."""
         raise NotImplementedError
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each process holds only a part of the weights."""
+        return self.is_fsdp_enabled or (
+            self.is_deepspeed_enabled and self.accelerator.state.deepspeed_plugin.zero_stage == 3
+        )
+
     @cached_property
     def _packs(self) -> bool:
         """Whether the fast forward pass is on. Lazy, since TRL can run the model before `__init__` returns."""
-        if not self.args.fast_forward:
-            return False
         models = (self.model, getattr(self, "ref_model", None))
         unwrapped = [self.accelerator.unwrap_model(model) for model in models if model is not None]
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.torch_compile:
+        for model in unwrapped:
+            keep_4bit_layout(model)
+        if not (self.args.fast_forward or is_seq2seq(self.model)):
+            return False
+        if self.args.torch_compile or (self.is_sharded and (is_seq2seq(self.model) or not self.accelerator.is_fsdp2)):
             obstacle = "the model is sharded or compiled"
         else:
             obstacle = next(filter(None, map(packing_obstacle, unwrapped)), "")
+        if obstacle and is_seq2seq(self.model):
+            raise ValueError(f"This encoder-decoder model cannot be trained, because {obstacle}.")
         if obstacle:
             logger.warning("Using TRL's plain forward pass, because %s.", obstacle)
             return False

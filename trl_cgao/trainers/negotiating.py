@@ -60,10 +60,13 @@ class NegotiatingTrainer(StakeholderTrainer):
         metrics["cgao/consensus_loss"].append(applied.consensus_loss)
 
     @staticmethod
-    def _gain_metrics(gains: np.ndarray) -> dict[str, float]:
-        """The mean of one stakeholder's held-out gains, and its standard error."""
-        error = {"gain_error": float(gains.std(ddof=1)) / len(gains) ** 0.5} if len(gains) > 1 else {}
-        return {"gain": float(gains.mean())} | error
+    def _gain_metrics(gains: np.ndarray, prompts: np.ndarray) -> dict[str, float]:
+        """The mean of one stakeholder's held-out gains and its standard error, clustered by prompt."""
+        residuals = np.bincount(np.unique(prompts, return_inverse=True)[1], gains - gains.mean())
+        metrics, size = {"gain": float(gains.mean()), "prompts": len(residuals)}, len(residuals)
+        if size > 1:
+            metrics["gain_error"] = float(np.linalg.norm(residuals) * (size / (size - 1)) ** 0.5 / len(gains))
+        return metrics
 
     def _benefit(self, name: str, metrics: dict[str, float]) -> float:
         # Random labels gain 0 give or take noise, which would then decide the whole welfare.

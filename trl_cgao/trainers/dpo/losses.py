@@ -4,7 +4,9 @@ TRL returns only the mean loss of a batch. But its `_compute_loss` just calls th
 handed log-probabilities that are already computed, for any subset of pairs and in either order.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,10 +43,9 @@ class ScoredPairs:
             reference,
         )
 
-    def take(self, sequences: Tensor) -> "ScoredPairs":
-        """A copy on the CPU, where TRL's many small operations cause no waits for a device."""
-        batch, scores = ({k: v.cpu()[sequences] for k, v in part.items()} for part in (self.batch, self.scores))
-        return ScoredPairs(batch, scores, self.reference.cpu()[sequences])
+    def map(self, change: Callable[[Tensor], Tensor]) -> "ScoredPairs":
+        batch, scores = ({name: change(value) for name, value in part.items()} for part in (self.batch, self.scores))
+        return ScoredPairs(batch, scores, change(self.reference))
 
     def margins(self, ld_alpha: float | None) -> Tensor:
         """(B,) how much more than the reference the policy prefers the chosen reply, as a log-ratio."""
@@ -68,7 +69,8 @@ def pair_losses(trainer: Any, pairs: ScoredPairs, labels: Tensor) -> tuple[Tenso
     Returns:
         The losses (B, n), and ∂loss/∂log p (B, n, 2·(T − 1)) for the chosen and then the rejected reply's tokens.
     """
-    size = len(labels)
+    # On the CPU, TRL's many small operations cause no waits for a device.
+    size, pairs = len(labels), pairs.map(Tensor.cpu)
     votes = torch.stack([labels, 1 - labels]).nan_to_num().cpu().double()
     kinds, kind_of = votes.flatten(0, 1).unique(dim=0, return_inverse=True)
     local = trainer._stand_in(quiet=True, accelerator=_NO_COLLECTIVES, **_RUNS_NO_MODEL)
@@ -77,7 +79,7 @@ def pair_losses(trainer: Any, pairs: ScoredPairs, labels: Tensor) -> tuple[Tenso
     for kind in kinds.any(dim=1).nonzero():
         # Sequence k is the preferred reply of pair k as given if k < B, and of pair k − B swapped otherwise.
         preferred = (kind_of == kind).nonzero().squeeze(1)
-        part = pairs.take(torch.cat([preferred, (preferred + size) % (2 * size)]))
+        part = pairs.map(itemgetter(torch.cat([preferred, (preferred + size) % (2 * size)])))
         with torch.enable_grad():
             log_probs = part.scores["log_probs"].requires_grad_()
             loss = _trl_loss(local, part)

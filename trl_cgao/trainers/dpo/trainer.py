@@ -10,21 +10,23 @@ from datasets import Dataset
 from torch import Tensor
 from trl import DPOTrainer
 
-from ...forward import GradientProbe, Packing, all_but_last
+from ...forward import GradientProbe, Packing, all_but_last, is_seq2seq, task_of
 from ...negotiation import GradientNegotiator
 from ...stakeholder import Stakeholders
 from ..negotiating import NegotiatingTrainer
 from ..pairs.labels import LABELS, find_stakeholders
-from ..pairs.preparation import Pairs, with_prompts, without_length_limit
+from ..pairs.preparation import Pairs, tokenize_pairs
 from ..pairs.trainer import PairTrainer
 from .config import CGAODPOConfig
 from .losses import ScoredPairs, log_trl_metrics, pair_losses
 from .meter import PairMeter, pair_gains
+from .reference_cache import ReferenceCache
 
 _NOT_FOR_THE_MODEL = {LABELS, "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
 # Correcting the gains costs about a tenth of the training time with this many training pairs to each held-out one.
 _TRAINING_PER_HELD_OUT_PAIR = 4
 _LEAST_STEPS_BETWEEN_CORRECTIONS = 10
+_PRIME = 2**24 - 3
 
 
 class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
@@ -56,15 +58,20 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         self.stakeholders = find_stakeholders(stakeholders, train_dataset, eval_dataset)
         if beyond := [s.name for s in self.stakeholders if s.min_gain is not None and s.min_gain >= 1]:
             raise ValueError(f"The `min_gain` of {beyond[0]!r} cannot be met: gains in DPO are below 1.")
+        loading = {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
+        self._is_seq2seq = task_of(model, **loading) == "SEQ_2_SEQ_LM" if isinstance(model, str) else is_seq2seq(model)
         super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *trl_args, **trl_kwargs)
         self._start_on_pairs()
+        self.reference_cache = ReferenceCache()
+        self.record_extras["beta"] = self.beta
+        if args.loss_type == ["sigmoid"] and ref_model is None and not args.use_weighting:
+            self.record_extras["starting_loss"] = math.log(2)
         self._meter = PairMeter(len(self.stakeholders), self._gradient_probe(), self.args.fp16)
         self.negotiator = GradientNegotiator(width=self._meter.width, **self._negotiator_arguments())
         self._finish_set_up()
 
     def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: CGAODPOConfig, dataset_name: str) -> Pairs:
-        unlimited = without_length_limit(args)
-        dataset = super()._prepare_dataset(with_prompts(dataset), processing_class, unlimited, dataset_name)
+        dataset = tokenize_pairs(dataset, processing_class, self._is_seq2seq, args.dataset_num_proc)
         # The collator applies `keep_end`.
         max_length = args.max_length if args.truncation_mode == "keep_start" else None
         return self._fit(dataset, dataset_name, max_length, self._tokenizer)
@@ -80,7 +87,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         return probe
 
     def _pack(self, inputs: dict[str, Tensor]) -> Packing | None:
-        if not self._packs or inputs.keys() - _NOT_FOR_THE_MODEL != {"input_ids", "attention_mask"}:
+        if not self._packs or not _is_text(inputs):
             return None
         return self._pack_pairs(inputs["input_ids"], all_but_last(inputs["attention_mask"]))
 
@@ -90,15 +97,23 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
             return super().compute_ref_log_probs(model, inputs)
         return super().compute_ref_log_probs(lambda labels, **_: model(packing=packing, labels=labels), inputs)
 
+    def _caches_reference(self, inputs: dict[str, Tensor]) -> bool:
+        # A stream has no end, and all processes must run a sharded model together.
+        steady = isinstance(self.train_dataset, Dataset) and not (self.args.sync_ref_model or self.is_sharded)
+        return steady and _is_text(inputs)
+
     def _score(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Any, ScoredPairs]:
         """The policy's output, and a detached copy beside the reference's."""
         if self.precompute_ref_logps:
             reference = inputs["ref_chosen_logps"], inputs["ref_rejected_logps"]
         else:
-            reference = self.compute_ref_log_probs(self.model if self.ref_model is None else self.ref_model, inputs)
+            compute = partial(
+                self.compute_ref_log_probs, self.model if self.ref_model is None else self.ref_model, inputs
+            )
+            reference = self.reference_cache.log_probs(inputs, compute) if self._caches_reference(inputs) else compute()
         labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
         if (packing := self._pack(inputs)) is not None:
-            self._meter.watch_forward(lambda states: states.flatten(0, -2).split(packing.group_sizes))
+            self._meter.watch_forward(packing.by_group)
             outputs = model(packing=packing, labels=labels, statistics=True)
         else:
             self._meter.watch_forward(partial(_split_padded, sequences=len(labels)))
@@ -114,7 +129,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         labels, margins = inputs[LABELS], self.beta * pairs.margins(self.ld_alpha)[:, None]
         losses, slopes = pair_losses(self, pairs, labels)
         self._meter.count(labels, margins)
-        self._keep_for_evaluation(labels, margins.expand_as(labels), losses)
+        self._keep_for_evaluation(labels, margins=margins, losses=losses, prompts=_prompt_codes(inputs))
 
         per_label, value = self._weigh(self.negotiator.weights, labels, losses, num_items_in_batch)
         log_probs = torch.cat(outputs.log_probs[:, 1 - inputs["input_ids"].size(1) :].chunk(2), dim=1)
@@ -131,6 +146,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
             loss = super().training_step(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
             self._renegotiate(self._meter.finish_step(self.accelerator, first_epoch=self.state.epoch < 1))
+            self.reference_cache.share()
             if self.state.epoch >= 1 and len(self.stakeholders) > 1:
                 self._correct_gains(model)
         return loss
@@ -153,17 +169,28 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         model.train()
         self.negotiator.correct_gains(torch.cat(gains).nanmean(dim=0).cpu().double().numpy())
 
-    def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor) -> dict[str, float]:
-        return super()._held_out_metrics(labels, margins, losses) | self._gain_metrics(
-            pair_gains(labels, margins).numpy()
-        )
+    def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor, **more: Tensor) -> dict[str, float]:
+        gains = self._gain_metrics(pair_gains(labels, margins).numpy(), more["prompts"].numpy())
+        return super()._held_out_metrics(labels, margins, losses) | gains
 
     def _resumable_state(self) -> dict[str, np.ndarray]:
-        return super()._resumable_state() | {"tastes": self._meter.tastes.numpy()}
+        return super()._resumable_state() | {"tastes": self._meter.tastes.numpy()} | self.reference_cache.state()
 
     def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
         super()._resume(state, order)
         self._meter.tastes = torch.from_numpy(state["tastes"][order])
+        self.reference_cache.restore(state)
+
+
+def _prompt_codes(inputs: dict[str, Tensor]) -> Tensor:
+    """(B, 1) numbers that are equal for equal prompts, and small enough for float32."""
+    ids, in_prompt = inputs["input_ids"], inputs["attention_mask"] * (1 - inputs["completion_mask"])
+    terms = (ids + 1) * (in_prompt.cumsum(dim=1) * 40_503 % _PRIME) % _PRIME
+    return ((terms**2 % _PRIME * in_prompt).sum(dim=1, keepdim=True) % _PRIME).chunk(2)[0]
+
+
+def _is_text(inputs: dict[str, Tensor]) -> bool:
+    return inputs.keys() - _NOT_FOR_THE_MODEL == {"input_ids", "attention_mask"}
 
 
 def _for_the_model(inputs: dict[str, Tensor]) -> dict[str, Any]:

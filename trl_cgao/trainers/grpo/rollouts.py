@@ -14,13 +14,14 @@ from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head, split_tensor_dict
 
 from ...data.truncation import cut_prompt
-from ...forward import Packing, Sampling, all_but_last, generate_replies, group_equal, sample_replies
+from ...forward import Packing, Sampling, all_but_last, generate_replies, group_equal, is_seq2seq, sample_replies
 from ..negotiating import NegotiatingTrainer
 
 _OVERRIDDEN_OR_HARMLESS = {
     "_from_model_config",
     "transformers_version",
     "bos_token_id",
+    "decoder_start_token_id",
     "pad_token_id",
     "use_cache",
     "do_sample",
@@ -46,10 +47,10 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
             super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
         finally:
             self.beta = args.beta = beta
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
-            raise ValueError("FSDP and DeepSpeed are not supported by the trainers that generate replies. Use DDP.")
+        if self.is_sharded:
+            raise ValueError("PPO and GRPO need whole weights in each process. Use DDP, or DeepSpeed up to stage 2.")
         if self.ref_model is None and not is_peft_model(self.model):
-            self.ref_model = copy.deepcopy(self.model).requires_grad_(False).eval()
+            self.ref_model = copy.deepcopy(self.model).requires_grad_(False).eval().to(self.accelerator.device)
             # Methods that TRL patched in would still run the original's weights.
             for module in self.ref_model.modules():
                 module.__dict__.pop("forward", None)
@@ -57,7 +58,22 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
         self._finish_set_up()
         self._max_prompt_length = self._prompt_limit()
         self._sampling = self._own_sampling() if self._packs else None
+        if is_seq2seq(self.model) and (self._samples_elsewhere or self._needs_trls_head):
+            raise ValueError(
+                "An encoder-decoder model supports no vLLM, `generation_kwargs`, entropy bonus or other option that "
+                "needs TRL's own sampling or output layer."
+            )
         self.add_callback(_SaveBetweenRollouts())
+
+    @property
+    def _samples_elsewhere(self) -> bool:
+        backend = self.use_vllm or self.use_transformers_continuous_batching or self.args.cache_implementation
+        return bool(self._sampling is None or backend or self.args.cast_lm_head_to_fp32)
+
+    @property
+    def _needs_trls_head(self) -> bool:
+        """Our output layer has no gradient for the entropy."""
+        return self._entropy_bonus_enabled or self.args.cast_lm_head_to_fp32
 
     def _batch_is_fresh(self) -> bool:
         return _micro_batches_into_rollout(self.args, self.state) < self.args.steps_per_generation
@@ -99,8 +115,7 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
         return prompt_ids, None
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: None, num_generations: int) -> tuple:
-        elsewhere = self.use_vllm or self.use_transformers_continuous_batching or self.args.cache_implementation
-        if self._sampling is None or elsewhere or self.args.cast_lm_head_to_fp32:
+        if self._sampling is None or self._samples_elsewhere:
             return super()._generate_single_turn(prompt_ids, images, num_generations)
         with self.accelerator.autocast():
             return sample_replies(self.model, prompt_ids, self._sampling), None, None
@@ -127,9 +142,7 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
     def _forward(
         self, model: Any, statistics: bool, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **kwargs: Any
     ) -> Any:
-        # Our output layer has no gradient for the entropy, and none of these options.
-        needs_trls_head = self._entropy_bonus_enabled or self.args.cast_lm_head_to_fp32 or len(kwargs) > 1
-        if not self._packs or needs_trls_head:
+        if not self._packs or self._needs_trls_head or kwargs.keys() - {"fused_lm_head"}:
             # TRL passes no positions, so left padding would shift them.
             positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
             return model(

@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from torch import Tensor
+from transformers import BitsAndBytesConfig
 from trl import GRPOTrainer
 from trl.trainer.utils import nanstd
 
@@ -60,11 +61,14 @@ class CGAOGRPOTrainer(RolloutTrainer):
         _check_prompts(train_dataset, args.generation_batch_size // args.num_generations)
         loading = {"dtype": "bfloat16" if args.bf16 else "float32", "trust_remote_code": args.trust_remote_code}
         self._sources = RewardSources(args.device, loading | (args.model_init_kwargs or {}), args.chat_template_kwargs)
+        self._sources.quantized_bases = _quantized_bases(model, trl_kwargs.get("quantization_config"))
         functions = [self._sources.function_for(stakeholder) for stakeholder in self.stakeholders]
         args.reward_weights = [float(stakeholder.entitlement) for stakeholder in self.stakeholders]
         super().__init__(
             model, functions, args, train_dataset, eval_dataset, processing_class, None, *trl_args, **trl_kwargs
         )
+        # vLLM merges the adapter into the frozen weights now and then.
+        self._sources.place_models(beside=None if self.use_vllm else self.model)
         self._sources.eos_token_ids = self.eos_token_ids
         self.reward_func_names = self.stakeholder_names
         self.negotiator = RewardNegotiator(**self._negotiator_arguments())
@@ -167,7 +171,7 @@ class CGAOGRPOTrainer(RolloutTrainer):
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         by_prompt = np.ma.stack([np.ma.masked_invalid(advances).mean(axis=0) for advances in self._held_out.values()])
         results = {
-            name: self._gain_metrics(gains.compressed()) | {"prompts": int(gains.count())}
+            name: self._gain_metrics(gains.compressed(), np.arange(gains.count()))
             for name, gains in zip(self.stakeholder_names, (by_prompt / self._references["eval"].scales).T, strict=True)
             if gains.count()
         }
@@ -192,6 +196,12 @@ def replace_latest(log: Any, values: list[float]) -> None:
     """Overwrite the end of one of TRL's bounded logs of completions."""
     for back in range(1, min(len(log), len(values)) + 1):
         log[-back] = values[-back]
+
+
+def _quantized_bases(model: Any, quantization: Any) -> dict[str, Any]:
+    """The policy's base model and its bitsandbytes config, if it has one."""
+    quantization = quantization or getattr(getattr(model, "config", None), "quantization_config", None)
+    return {getattr(model, "name_or_path", model): quantization} if isinstance(quantization, BitsAndBytesConfig) else {}
 
 
 def _check_prompts(dataset: Any, per_rollout: int) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from datasets import Dataset, IterableDataset
 
-from ...data.rows import DEFAULT_STAKEHOLDER, check_prompt_is_not_misnamed, labels_of
+from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, check_prompt_is_not_misnamed, labels_of
 from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
 
-LABEL_COLUMNS = ["stakeholder", "preferences"]
 # In a batch: (pairs, stakeholders), the probability that `chosen` is better, or NaN for no opinion.
 LABELS = "stakeholder_labels"
 
@@ -64,7 +63,7 @@ def count_labels(dataset: Dataset | IterableDataset, name: str, names: list[str]
     if isinstance(dataset, IterableDataset):
         rows = list(dataset.take(1))
     elif columns := [column for column in LABEL_COLUMNS if column in dataset.column_names]:
-        rows = dataset.select_columns(columns).with_format(None)
+        rows = dataset.select_columns(columns).to_list()
     else:
         rows = [{}] * len(dataset)
     counts = Counter[str]()

@@ -8,9 +8,10 @@ from datasets import Dataset
 from torch import Tensor
 
 from ...data.load import describe_counts
+from ...data.rows import LABEL_COLUMNS
 from ...forward import Packing
 from ..base import StakeholderTrainer
-from .labels import LABEL_COLUMNS, LABELS, LabelCollator, check_all_have_rows, count_labels
+from .labels import LABELS, LabelCollator, check_all_have_rows, count_labels
 from .preparation import Pairs, fit_pairs
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class PairTrainer(StakeholderTrainer):
             self._label_totals += [len(self.train_dataset), *(counts[name] for name in self.stakeholder_names)]
 
     def _fit(self, dataset: Pairs, dataset_name: str, max_length: int | None, tokenizer: Any) -> Pairs:
-        dataset, dropped = fit_pairs(dataset, max_length, tokenizer.bos_token_id)
+        dataset, dropped = fit_pairs(dataset, max_length, tokenizer)
         if dropped:
             self.dropped_rows[dataset_name] = dict(dropped)
             logger.warning("Dropped from the %s data: %s.", dataset_name, describe_counts(dropped))
@@ -85,14 +86,14 @@ class PairTrainer(StakeholderTrainer):
             raise FloatingPointError(f"The loss is not finite after step {self.state.global_step}.")
         return per_label, value
 
-    def _keep_for_evaluation(self, labels: Tensor, margins: Tensor, losses: Tensor) -> None:
-        """All are (B, n). σ(margin) is the model's probability that `chosen` is better."""
+    def _keep_for_evaluation(self, labels: Tensor, **more: Tensor) -> None:
+        """The arguments of `_held_out_metrics`, each (B, n) or (B, 1)."""
         if not self.model.training:
-            batch = {"labels": labels, "margins": margins.detach().to(labels), "losses": losses.detach().to(labels)}
-            self._held_out.append(self.accelerator.gather_for_metrics(batch))
+            batch = {name: value.detach().to(labels).expand_as(labels).contiguous() for name, value in more.items()}
+            self._held_out.append(self.accelerator.gather_for_metrics(batch | {"labels": labels}))
 
-    def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor) -> dict[str, float]:
-        """One stakeholder's metrics, from the pairs on which it has an opinion."""
+    def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor, **_: Tensor) -> dict[str, float]:
+        """One stakeholder's metrics, from its pairs. σ(margin) is the model's probability that `chosen` is better."""
         metrics: dict[str, float] = {
             "loss": losses.mean().item(),
             "pairs": len(labels),

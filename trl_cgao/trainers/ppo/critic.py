@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from ...forward import base_of, wrap_forward
+from ...forward import base_of, with_label_states, wrap_forward
 
 CRITIC = "value_heads"
 
@@ -43,12 +43,11 @@ def _leave_out_critic(model: nn.Module, state: dict[str, Tensor], prefix: str, _
 
 
 def _forward_with_values(model: Any, forward: Any, _: bool, **kwargs: Any) -> ActorCriticOutput:
-    states: list[Tensor] = []
-    with model.base_model.register_forward_hook(lambda _, __, output: states.append(output.last_hidden_state)):
-        output = forward(**kwargs)
     heads = getattr(model, CRITIC)
-    with torch.autocast(heads.weight.device.type, enabled=False):
-        values = heads(states[0].to(heads.weight))
-    if "packing" in kwargs:
-        values = values[0, kwargs["packing"].index]
-    return ActorCriticOutput(output.log_probs, output.entropy, output.aux_loss, values[:, :-1])
+
+    def values_of(states: Tensor) -> Tensor:
+        with torch.autocast(heads.weight.device.type, enabled=False):
+            return heads(states.to(heads.weight))
+
+    output, values = with_label_states(model, forward, values_of, **kwargs)
+    return ActorCriticOutput(output.log_probs, output.entropy, output.aux_loss, values)

@@ -134,7 +134,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         return policy_loss + self.args.vf_coef * value_loss
 
     def _resumable_state(self) -> dict[str, np.ndarray]:
-        critic = {f"{CRITIC}/{name}": value.cpu().numpy() for name, value in self.critic.state_dict().items()}
+        critic = {f"{CRITIC}/{name}": value.float().cpu().numpy() for name, value in self.critic.state_dict().items()}
         return super()._resumable_state() | critic
 
     def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:

@@ -64,11 +64,3 @@ def saving_new_layers(peft_config: Any) -> Any:
     changed = copy.copy(peft_config)
     changed.modules_to_save = [*(peft_config.modules_to_save or ()), "classification_head", "pooler"]
     return changed
-
-
-def disable_attention_dropout(model: nn.Module) -> None:
-    """TRL finds only `nn.Dropout` modules. T5, among others, keeps this rate as a number."""
-    for module in model.modules():
-        for name in ("dropout", "attention_dropout"):
-            if isinstance(getattr(module, name, None), float):
-                setattr(module, name, 0.0)

@@ -15,10 +15,10 @@ from ...rewards.heads import Heads
 from ...rewards.loading import load_classifier
 from ...stakeholder import Stakeholders
 from ..pairs.labels import LABELS, find_stakeholders
-from ..pairs.preparation import Pairs, without_length_limit
+from ..pairs.preparation import Pairs, tokenize_dialogues
 from ..pairs.trainer import PairTrainer
 from .config import CGAORewardConfig
-from .heads import disable_attention_dropout, give_each_a_head, saving_new_layers, with_own_pad_token
+from .heads import give_each_a_head, saving_new_layers, with_own_pad_token
 
 # The scales follow roughly the last 1,000 replies.
 _SCALE_DECAY = 0.999
@@ -67,8 +67,8 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         config = self.model.config
         fresh = isinstance(model, str) and "ForSequenceClassification" not in str(config.architectures)
         give_each_a_head(self.model, self.stakeholder_names, fresh, in_float32=self.accelerator.native_amp)
-        if args.disable_dropout:
-            disable_attention_dropout(self.model)
+        if fresh and "margin" not in (train_dataset.column_names or ()):
+            self.record_extras["starting_loss"] = math.log(2)
         if data_collator is None:
             self.processing_class: Any = with_own_pad_token(self.processing_class)
             config.get_text_config().pad_token_id = padding = self.processing_class.pad_token_id
@@ -92,7 +92,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         config.num_labels = 1
 
     def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: Any, dataset_name: str) -> Pairs:
-        dataset = super()._prepare_dataset(dataset, processing_class, without_length_limit(args), dataset_name)
+        dataset = tokenize_dialogues(dataset, processing_class, args.dataset_num_proc)
         if dataset_name == "train":
             endings = {int(row[f"{side}_ids"][-1]) for row in islice(dataset, 1000) for side in ("chosen", "rejected")}
             self._knows_unfinished = len(endings) > 1
@@ -114,7 +114,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         losses = (losses + (self.args.center_rewards_coefficient or 0) * (chosen + rejected) ** 2) * ~labels.isnan()
 
         self._log_trl_metrics(scores.detach(), labels, tokens)
-        self._keep_for_evaluation(labels, chosen - rejected, losses)
+        self._keep_for_evaluation(labels, margins=chosen - rejected, losses=losses)
         if self.model.training:
             self._follow_scales(scores.detach())
         entitlements = np.array([stakeholder.entitlement for stakeholder in self.stakeholders], dtype=float)
@@ -130,7 +130,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         own = torch.where(labels.gather(1, firmest) < 0.5, own.flip(0), own)
         RewardTrainer.compute_loss(self, lambda **_: SimpleNamespace(logits=own.flatten(0, 1)), dict(tokens))
 
-    def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor) -> dict[str, float]:
+    def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor, **_: Tensor) -> dict[str, float]:
         """Adds the expected calibration error: how far confidence is from being right, in bins of confidence."""
         confidence, right = margins.abs().sigmoid(), torch.where(margins >= 0, labels, 1 - labels)
         bins = ((2 * confidence - 1) * _CALIBRATION_BINS).long().clamp(max=_CALIBRATION_BINS - 1)
