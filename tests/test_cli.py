@@ -90,10 +90,13 @@ def test_mistakes_stop_before_the_model_loads(recipe, capsys, line, flags, messa
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("size", ["125m_cpu", "1.3b"])
-def test_the_recipes_run_in_order_on_the_real_data_with_a_tiny_model(size, tiny_neo, real_data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("size", ["gpt_neo_125m_cpu", "gpt_neo_1.3b", "t5_base"])
+def test_the_recipes_run_in_order_on_the_real_data_with_a_tiny_model(
+    size, tiny_neo, tiny_t5, real_data, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    paths = [RECIPES / f"{command}_gpt_neo_{size}.yaml" for command in ("sft", "reward", "dpo", "ppo", "grpo")]
+    commands = ("reward", "dpo", "ppo") if "t5" in size else ("sft", "reward", "dpo", "ppo", "grpo")
+    paths = [RECIPES / f"{command}_{size}.yaml" for command in commands]
     assert set(paths) == set(RECIPES.glob(f"*_{size}.yaml"))
     for path in paths:
         command, recipe = path.stem.partition("_")[0], yaml.safe_load(path.read_text())
@@ -101,8 +104,8 @@ def test_the_recipes_run_in_order_on_the_real_data_with_a_tiny_model(size, tiny_
         small = {"data": json.dumps([source | {"max_rows": 40} for source in sources]), "data_root": real_data}
         small |= {"validation_fraction": 0.1}
         small |= {"total_episodes": 16} if command == "ppo" else {"max_steps": 2}
-        if command in ("sft", "reward", "dpo"):
-            small["model_name_or_path"] = tiny_neo
+        if not recipe["model_name_or_path"].startswith("runs/"):
+            small["model_name_or_path"] = tiny_t5 if "t5" in size else tiny_neo
         main([command, f"--config={path}", *(f"--{name}={value}" for name, value in small.items())])
         assert Path(recipe["output_dir"], "adapter_model.safetensors").exists()
 

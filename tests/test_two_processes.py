@@ -25,6 +25,9 @@ def check_agree_and_resume(setup, first, second):
 @pytest.mark.parametrize("method", ON_PAIRS)
 def test_two_processes_equal_one(ranks, tiny_neo, tmp_path, method):
     (setup, (first, second)), expected = ranks, run(method, tiny_neo, tmp_path)
+    if (setup, method) == ("zero3", "Reward"):
+        assert "Use stage 2 or FSDP2" in first[method]
+        return
     check_agree_and_resume(setup, result := first[method], second[method])
     assert relative_error(result["adapter"], expected["adapter"]) < 1e-4
     for key in ("weights", "loss"):

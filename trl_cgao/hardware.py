@@ -1,8 +1,14 @@
 """What the machine at hand can do."""
 
+import ctypes
 import os
+import platform
 
 import torch
+
+# By default glibc maps each large tensor afresh, and the page faults cost a tenth of a step. These are
+# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_MXFAST, whose small free chunks would keep large ones apart.
+_MALLOC_OPTIONS = {-1: 1 << 30, -3: 1 << 30, 1: 0}
 
 
 def has_accelerator() -> bool:
@@ -27,7 +33,15 @@ def has_varlen_kernel(device: torch.device) -> bool:
     )
 
 
-def reclaim_cpu_cores() -> None:
+def tune_cpu() -> None:
+    """For a process that runs its models on the CPU."""
+    _reclaim_cores()
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def _reclaim_cores() -> None:
     """`accelerate launch` limits even a lone process to one thread, which suits only training on an accelerator."""
     launched_alone = "ACCELERATE_DYNAMO_BACKEND" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) == 1
     if launched_alone and torch.get_num_threads() == 1:

@@ -1,6 +1,6 @@
 # ZeRO stage 2: gradients and optimizer sharded over the GPUs. Needs `pip install deepspeed`.
 #   accelerate launch --config_file recipes/accelerate/deepspeed.yaml --num_processes 4 -m trl_cgao dpo --config RECIPE
-# For DPO and reward training, `--zero_stage 3` shards the weights too.
+# For DPO, `--zero_stage 3` shards the weights too.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

@@ -23,7 +23,7 @@ def train(options: argparse.Namespace, prompts: list[str], ours: bool) -> dict[s
             (CGAOGRPOConfig, CGAOGRPOTrainer),
             {"stakeholders": harness.three_headed_stakeholders(options)},
         )
-        batches = {"per_device_train_batch_size": GROUP}
+        batches = {"per_device_train_batch_size": options.batch_size}
     else:
         classes, rewards = (GRPOConfig, GRPOTrainer), {"reward_funcs": [harness.load(options, 1) for _ in range(3)]}
         batches = {
@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("--prompts_per_update", type=int, default=4, help="each gets 8 replies")
     parser.add_argument("--max_prompt_length", type=int, default=256, help="longer prompts are left out")
     parser.add_argument("--reply_length", type=int, default=48, help="every reply has this many tokens")
+    parser.add_argument("--batch_size", type=int, default=GROUP, help="our replies in each backward pass")
     parser.add_argument("--trl_batch_size", type=int, default=2, help="TRL's replies in each backward pass")
     parser.add_argument("--trl_prompts_per_generation", type=int, default=1, help="1 spares TRL all padding")
     options = parser.parse_args()

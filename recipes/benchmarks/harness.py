@@ -111,19 +111,27 @@ def timed_training(build_trainer: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def compare(sides: dict[str, Callable[[], dict[str, float]]], repeats: int, rate: str) -> None:
-    """Run each side, and print its figures and its ratios to the first."""
+    """Run each side, and print its figures and its ratios to the fastest of the others. Ours is the last."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
     for _ in range(repeats):
         for name, side in sides.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                runs[name].append(process.submit(_with_peak_memory, side).result())
+            runs[name].append(in_fresh_process(side))
     medians = {name: {key: statistics.median(run[key] for run in own) for key in own[0]} for name, own in runs.items()}
-    peer = next(iter(medians.values()))
+    peer = max(list(medians.values())[:-1] or medians.values(), key=lambda figures: figures[rate])
     for name, figures in medians.items():
         ratios = (
             f"{figures[rate] / peer[rate]:.2f}x the speed in {figures['peak GB'] / peer['peak GB']:.0%} of the memory"
         )
-        print(f"{name:<12}" + "  ".join(f"{key} {value:.3g}" for key, value in figures.items()) + f"  ({ratios})")
+        print(f"{name:<15}{describe(figures)}  ({ratios})", flush=True)
+
+
+def in_fresh_process(side: Callable[[], dict[str, float]]) -> dict[str, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_with_peak_memory, side).result()
+
+
+def describe(figures: dict[str, float]) -> str:
+    return "  ".join(f"{key} {value:.3g}" for key, value in figures.items())
 
 
 def _with_peak_memory(side: Callable[[], dict[str, float]]) -> dict[str, float]:

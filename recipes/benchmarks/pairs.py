@@ -1,4 +1,4 @@
-"""DPO or reward training with LoRA, 8 pairs an update: our trainer beside TRL's at its fastest.
+"""DPO or reward training with LoRA: our trainer beside TRL's at its fastest.
 
 DPO has two stakeholders (HH-RLHF's helpful and harmless), and reward training three (with WebGPT).
 """
@@ -23,7 +23,7 @@ def train(options: argparse.Namespace, rows: list[dict], batch_size: int, ours: 
     config = getattr(package, f"{name}Config")(
         **harness.quiet_settings(),
         per_device_train_batch_size=batch_size,
-        gradient_accumulation_steps=8 // batch_size,
+        gradient_accumulation_steps=options.batch_size // batch_size,
         num_train_epochs=1,
         max_length=options.max_length,
     )
@@ -49,9 +49,9 @@ def time_negotiation() -> list[float]:
     durations = []
 
     def timed(function: Callable) -> Callable:
-        def call(*args: object) -> object:
+        def call(*args: object, **kwargs: object) -> object:
             start = time.perf_counter()
-            result = function(*args)
+            result = function(*args, **kwargs)
             durations.append(time.perf_counter() - start)
             return result
 
@@ -60,7 +60,7 @@ def time_negotiation() -> list[float]:
     GradientProbe._tap = staticmethod(timed(GradientProbe._tap))
     for owner, names in {
         GradientProbe: ["start", "stop", "_record"],
-        meter.PairMeter: ["count", "weighted_sum", "finish_step", "_find_multiples"],
+        meter.PairMeter: ["count", "weighted_sum", "finish_step", "_find_multiples", "_add_gradients"],
         trainer.CGAODPOTrainer: ["_renegotiate"],
         trainer: ["pair_losses"],
     }.items():
@@ -75,14 +75,16 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=64, help="how many to train on")
     parser.add_argument("--min_length", type=int, default=0, help="of a prompt with its longer reply")
     parser.add_argument("--max_length", type=int, default=512, help="of a prompt with its longer reply")
-    parser.add_argument("--trl_batch_size", type=int, default=1, choices=[1, 2, 4, 8], help="1 is fastest on a CPU")
+    parser.add_argument("--batch_size", type=int, default=8, help="the pairs in an update")
+    parser.add_argument("--trl_batch_size", type=int, nargs="+", default=[1], help="1 is fastest on a CPU")
     options = parser.parse_args()
     sources = harness.HH if options.method == "dpo" else [*harness.HH, "webgpt"]
     rows = harness.real_rows(
         options, sources, options.pairs, lambda _, n: options.min_length <= n <= options.max_length
     )
     side = partial(train, options, rows)
-    sides = {"tuned TRL": partial(side, options.trl_batch_size, ours=False), "trl_cgao": partial(side, 8, ours=True)}
+    sides = {f"TRL, batch {size}": partial(side, size, ours=False) for size in options.trl_batch_size}
+    sides["trl_cgao"] = partial(side, options.batch_size, ours=True)
     harness.compare(sides, options.repeats, rate="pairs/s")
 
 

@@ -21,8 +21,8 @@ def train_ours(options: argparse.Namespace, prompts: list[str]) -> dict[str, flo
 
     config = CGAOPPOConfig(
         **harness.quiet_settings(),
-        per_device_train_batch_size=ROLLOUT // 2,
-        gradient_accumulation_steps=2,
+        per_device_train_batch_size=options.batch_size,
+        gradient_accumulation_steps=ROLLOUT // options.batch_size,
         total_episodes=len(prompts),
         response_length=options.reply_length,
         generation_kwargs={"min_new_tokens": options.reply_length},
@@ -75,17 +75,19 @@ def train_peer(options: argparse.Namespace, prompts: list[str]) -> dict[str, flo
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--trl_1_12", type=lambda path: Path(path).resolve(), required=True, help="the peer's folder")
+    parser.add_argument("--trl_1_12", type=lambda path: Path(path).resolve(), help="the peer's folder")
     parser.add_argument("--rollouts", type=int, default=2, help="how many to time")
     parser.add_argument("--max_prompt_length", type=int, default=256, help="longer prompts are left out")
     parser.add_argument("--reply_length", type=int, default=48, help="every reply has this many tokens")
+    parser.add_argument("--batch_size", type=int, default=8, help="our replies in each backward pass")
     parser.add_argument("--trl_batch_size", type=int, default=2, help="the peer's replies in each backward pass")
     parser.add_argument("--trl_forward_batch_size", type=int, default=8, help="the peer's replies in each generation")
     options = parser.parse_args()
     count = ROLLOUT * options.rollouts
     rows = harness.real_rows(options, [*harness.HH, "webgpt"], count, lambda n, _: n <= options.max_prompt_length)
     prompts = [row["prompt"] for row in rows]
-    sides = {"TRL 1.12": partial(train_peer, options, prompts), "trl_cgao": partial(train_ours, options, prompts)}
+    sides = {"TRL 1.12": partial(train_peer, options, prompts)} if options.trl_1_12 else {}
+    sides["trl_cgao"] = partial(train_ours, options, prompts)
     harness.compare(sides, options.repeats, rate="episodes/s")
 
 

@@ -12,7 +12,7 @@ from datasets import Dataset
 
 from ..checks import import_extra
 from ..forward import check_language_model, is_adapter
-from ..hardware import has_accelerator, has_fast_bfloat16, reclaim_cpu_cores
+from ..hardware import has_accelerator, has_fast_bfloat16, tune_cpu
 from ..records import FORMAT_VERSION, Record, digest
 from ..rewards.sources import RewardSources, stakeholders_with_rewards
 from ..stakeholder import Stakeholders, as_stakeholders
@@ -108,7 +108,7 @@ class Evaluation:
 
     def __call__(self) -> Record:
         if on_cpu := not has_accelerator():
-            reclaim_cpu_cores()
+            tune_cpu()
         dtype = self._options.dtype or ("bfloat16" if has_fast_bfloat16(on_cpu) else "float32")
         self._loading = {"dtype": dtype, "trust_remote_code": self._options.trust_remote_code}
         sources = RewardSources(PartialState().device, self._loading)

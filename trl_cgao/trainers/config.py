@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..checks import check_range, option
-from ..hardware import has_accelerator, has_fast_bfloat16, reclaim_cpu_cores
+from ..hardware import has_accelerator, has_fast_bfloat16, tune_cpu
 
 
 @dataclass
@@ -44,6 +44,6 @@ def pick_hardware(config: Any) -> None:
     """Settle the device and precision that the user left open. TRL refuses a CPU unless it is told of it."""
     config.use_cpu = config.use_cpu or not has_accelerator()
     if config.use_cpu:
-        reclaim_cpu_cores()
+        tune_cpu()
     if config.bf16 is None and not has_fast_bfloat16(config.use_cpu):
         config.bf16 = False

@@ -7,11 +7,13 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
+from datasets.fingerprint import Hasher
 from trl import DPOTrainer, RewardTrainer
 from trl.trainer.utils import global_then_local_main_first
 
 from ...data.rows import LABEL_COLUMNS, labels_of, separate_prompt
 from ...data.truncation import truncate
+from ...records import digest
 
 Pairs: TypeAlias = Dataset | IterableDataset
 Batch = dict[str, list]
@@ -66,7 +68,7 @@ def fit_pairs(dataset: Pairs, max_length: int | None, tokenizer: Any) -> tuple[P
 
 def _has_plain_texts(dataset: Pairs, tokenizer: Any) -> bool:
     """Those are tokenised in batches, which is several times faster than TRL's row by row."""
-    return isinstance(next(iter(dataset))["chosen"], str) and hasattr(tokenizer, "eos_token")
+    return isinstance(next(iter(dataset))["chosen"], str) and hasattr(tokenizer, "backend_tokenizer")
 
 
 def _tokenized_by(trainer_class: Any, dataset: Pairs, processor: Any, processes: int | None) -> Pairs:
@@ -77,12 +79,19 @@ def _tokenized_by(trainer_class: Any, dataset: Pairs, processor: Any, processes:
 
 
 def _map(dataset: Pairs, function: Any, processes: int | None, **arguments: Any) -> Pairs:
-    options = {"num_proc": processes} if isinstance(dataset, Dataset) else {}
+    options: dict[str, Any] = {"num_proc": processes} if isinstance(dataset, Dataset) else {}
+    if options and (tokenizer := arguments.get("tokenizer")) is not None:
+        # `datasets` would take half a second to pickle the vocabulary for its cache key.
+        settings = tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token, tokenizer.split_special_tokens
+        described = arguments | {"tokenizer": settings}
+        options["new_fingerprint"] = digest([dataset._fingerprint, Hasher.hash(function), described])
     return dataset.map(function, batched=True, fn_kwargs=arguments, **options)
 
 
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    return tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, verbose=False)["input_ids"]
+    # An ordinary call first, which turns off any padding and truncation saved with the tokenizer.
+    tokenizer("")
+    return [encoding.ids for encoding in tokenizer.backend_tokenizer.encode_batch_fast(texts)]
 
 
 def _tokenize_whole(batch: Batch, tokenizer: Any) -> Batch:

@@ -64,6 +64,10 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
             self._show_trl_one_label(model.config)
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, *trl_args, **trl_kwargs)
 
+        if self.is_sharded and self.is_deepspeed_enabled:
+            raise ValueError(
+                "The heads cannot be added to weights that ZeRO stage 3 has sharded. Use stage 2 or FSDP2."
+            )
         config = self.model.config
         fresh = isinstance(model, str) and "ForSequenceClassification" not in str(config.architectures)
         give_each_a_head(self.model, self.stakeholder_names, fresh, in_float32=self.accelerator.native_amp)

@@ -1,0 +1,86 @@
+"""Our update beside stock TRL's, on the device at hand."""
+
+import random
+import warnings
+
+import harness
+import offline
+
+
+def _trainer(method: str, model: str, ours: bool, dtype: str, batch_size: int = 8) -> object:
+    import torch
+    import trl
+    from datasets import Dataset
+
+    import trl_cgao
+
+    rng, package, name = random.Random(0), trl_cgao if ours else trl, ("CGAO" if ours else "") + method
+    # Prompts pass the 256-token window. GRPO's have one length, since padding changes TRL's results.
+    lengths = [270 if method == "GRPO" else rng.randint(5, 400) for _ in range(3 * batch_size)]
+    rows = [{"prompt": offline.words(rng, length)} for length in lengths]
+    settings = harness.quiet_settings() | {"optim": "sgd", "learning_rate": 1e-2, "max_grad_norm": 0, "max_steps": 1}
+    settings |= {
+        "bf16": dtype == "bfloat16",
+        "model_init_kwargs": {"dtype": dtype},
+        "per_device_train_batch_size": batch_size,
+    }
+    more = {"peft_config": harness.lora()}
+    if method == "GRPO":
+        settings |= {"num_generations": 4, "max_completion_length": 16} | ({"weighting": "fixed"} if ours else {})
+        more["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids]
+    else:
+        rows = [row | {side: offline.words(rng, rng.randint(3, 60)) for side in ("chosen", "rejected")} for row in rows]
+    if method == "Reward":
+        from transformers import AutoModelForSequenceClassification, set_seed
+
+        # One random head for both sides, and a pad token under which both read the EOS.
+        set_seed(0)
+        del settings["model_init_kwargs"]
+        more = {"peft_config": harness.lora("SEQ_CLS"), "processing_class": _padding_with_w0(model)}
+        model = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, dtype="bfloat16").to(
+            getattr(torch, dtype)
+        )
+    config = getattr(package, f"{name}Config")(**settings)
+    return getattr(package, f"{name}Trainer")(model, args=config, train_dataset=Dataset.from_list(rows), **more)
+
+
+def _padding_with_w0(model: str) -> object:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model, pad_token="w0")
+
+
+def _update(*arguments: object) -> object:
+    import torch
+
+    trainer = harness.timed_training(lambda: _trainer(*arguments))[0]
+    return torch.cat([w.detach().flatten().float() for name, w in trainer.model.named_parameters() if "lora_B" in name])
+
+
+def errors(model: str) -> dict[str, float]:
+    """Relative errors against TRL's update in float32. Raises if one is beyond rounding."""
+    figures = {}
+    for method in ("DPO", "Reward", "GRPO"):
+        exact = _update(method, model, False, "float32")
+        # In bfloat16, rounding would change the sampled replies.
+        sides = [(True, "float32")] + [(False, "bfloat16"), (True, "bfloat16")] * (method != "GRPO")
+        found = [float((_update(method, model, *side) - exact).norm() / exact.norm()) for side in sides]
+        figures |= zip([f"{method} float32", f"{method} TRL's bfloat16", f"{method} bfloat16"], found, strict=False)
+        if not found[0] < 0.01 or (found[1:] and not found[2] < 2 * found[1] + 0.02):
+            raise AssertionError(f"{method} differs from TRL's: {harness.describe(figures)}")
+    return figures
+
+
+def host_waits(model: str) -> dict[str, float]:
+    """How often one DPO step makes the host wait for a CUDA device. It must not grow with the pairs."""
+    import torch
+
+    figures = {}
+    for size in (4, 16):
+        trainer = _trainer("DPO", model, True, "bfloat16", size)
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            trainer.train()
+        torch.cuda.set_sync_debug_mode("default")
+        figures[f"waits with {size} pairs"] = sum("synchroniz" in str(warning.message) for warning in caught)
+    return figures
