@@ -63,7 +63,7 @@ def test_an_earlier_run_is_not_overwritten(recipe, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["dpo", f"--config={recipe}"])
     assert "already holds a trained model" in capsys.readouterr().err
-    main(["dpo", f"--config={recipe}", "--max_steps=5", "--resume_from_checkpoint=true"])
+    main(["dpo", f"--config={recipe}", "--max_steps=5", "--save-total-limit", "none", "--resume_from_checkpoint=true"])
     assert record_in(tmp_path / "out")["step"] == 5
 
 

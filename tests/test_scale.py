@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from tiny import build, dpo_trainer, labelled_pairs, logged, online_trainer, relative_error, tiny_model, update_of
+from tiny import (
+    build,
+    dpo_trainer,
+    labelled_pairs,
+    logged,
+    online_trainer,
+    relative_error,
+    share_of,
+    tiny_model,
+    update_of,
+)
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
@@ -118,6 +128,26 @@ def test_ppo_keeps_one_backbone_for_the_policy_and_its_rewards(tiny_neo, reward_
     )
     texts = ["Is it", "Why"], [" so?", " not."]
     torch.testing.assert_close(scorer.score(*texts), RewardModel(reward_adapter, **quantized(bits)).score(*texts))
+
+
+def test_merging_the_policy_leaves_its_rewards_as_they_were(tiny_neo, reward_adapter, tmp_path):
+    trainer = online_trainer("GRPO", tiny_neo, tmp_path, reward_adapter)
+    trainer.train()
+    trainer.model.merge_and_unload()
+    (scorer,) = trainer._sources._loaded.values()
+    torch.testing.assert_close(scorer.score(["a"], ["b"]), RewardModel(reward_adapter).score(["a"], ["b"]))
+
+
+def test_a_model_with_a_critic_loads_its_own_state_strictly(tiny_neo, tmp_path):
+    model = online_trainer("PPO", tiny_neo, tmp_path, [share_of("a")], peft=False).model
+    assert not model.load_state_dict(model.state_dict(), strict=True).missing_keys
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("method", ["DPO", "Reward"])
+def test_tokenising_in_several_processes(tiny_neo, tmp_path, method):
+    one, two = (build(method, tiny_neo, labelled_pairs(8), tmp_path, dataset_num_proc=n) for n in (None, 2))
+    assert one.train_dataset.to_list() == two.train_dataset.to_list()
 
 
 def test_a_policy_that_trains_its_backbone_shares_none_of_it(tiny_neo, reward_adapter, tmp_path):

@@ -106,15 +106,25 @@ def test_online_training_learns(tiny_t5, tmp_path, method, peft):
     assert trainer.evaluate(Dataset.from_dict({"prompt": list("abcdefgh") * 2}))["eval_cgao/gain/share"] > 0.4
 
 
-def test_a_reward_model_takes_cut_replies_and_a_spelt_out_eos(tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_reward_model_takes_cut_replies_and_a_spelt_out_eos(tmp_path, dtype):
     replies = [("Yes.", "No </s> way."), ("very " * 40, "quite " * 40)]
     rows = [{"prompt": "Is it? ", "chosen": chosen, "rejected": rejected} for chosen, rejected in replies]
     trainer = build(
-        "Reward", T5_SMALL, rows, tmp_path, peft=lora(task_type="SEQ_CLS", target_modules=["q", "v"]), max_length=24
+        "Reward",
+        T5_SMALL,
+        rows,
+        tmp_path,
+        peft=lora(task_type="SEQ_CLS", target_modules=["q", "v"]),
+        max_length=24,
+        bf16=dtype == "bfloat16",
+        model_init_kwargs={"dtype": dtype},
     )
     trainer.train()
     trainer.save_model()
-    scores = RewardModel(tmp_path).score(["Is it? "] * 3, ["Yes.", "No </s> way.", "Well"], [True, True, False])
+    scores = RewardModel(tmp_path, dtype=dtype).score(
+        ["Is it? "] * 3, ["Yes.", "No </s> way.", "Well"], [True, True, False]
+    )
     assert len(scores.unique()) == 3
 
 

@@ -18,10 +18,10 @@ import parity
 
 # For each benchmark: what both sides do, and TRL's batches, which on a GPU are best when large.
 _JOBS = {
-    "pairs.py dpo": "--pairs 512 --batch_size 16 --trl_batch_size 4 16",
-    "pairs.py reward": "--pairs 768 --batch_size 16 --trl_batch_size 4 16",
-    "grpo.py": "--updates 4 --prompts_per_update 8 --batch_size 32 --trl_batch_size 16 --trl_prompts_per_generation 8",
-    "ppo.py": "--rollouts 6 --batch_size 16 --trl_batch_size 16 --trl_forward_batch_size 16",
+    "pairs.py dpo": "--pairs 256 --batch_size 16 --trl_batch_size 4 8 16",
+    "pairs.py reward": "--pairs 256 --batch_size 16 --trl_batch_size 4 8 16",
+    "grpo.py": "--updates 4 --prompts_per_update 8 --batch_size 32 --trl_batch_size 8 --trl_prompts_per_generation 8",
+    "ppo.py": "--rollouts 4 --batch_size 16 --trl_batch_size 8 --trl_forward_batch_size 16",
 }
 _SHORT = {
     "pairs.py": "--pairs 16 --trl_batch_size 4",
@@ -39,9 +39,10 @@ def main() -> None:
     import torch
 
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU", f"with torch {torch.__version__}")
+    failed = False
     with tempfile.TemporaryDirectory() as scratch:
         shallow = offline.save_model(Path(scratch, "shallow"), options.size, layers=2)
-        for check in [parity.errors, parity.host_waits][: 1 + torch.cuda.is_available()]:
+        for check in [parity.errors, *[parity.kernel_errors, parity.host_waits] * torch.cuda.is_available()]:
             print(harness.describe(harness.in_fresh_process(partial(check, shallow))), flush=True)
         model, data = offline.save_model(Path(scratch, "model"), options.size), offline.save_data(Path(scratch), 600)
         for job, flags in _JOBS.items():
@@ -49,7 +50,8 @@ def main() -> None:
             arguments += [f"--model={model}", f"--data_root={data}"]
             arguments += [f"--trl_1_12={options.trl_1_12}"] if script == "ppo.py" and options.trl_1_12 else []
             print(job, flush=True)
-            subprocess.run([sys.executable, Path(__file__).with_name(script), *arguments], check=True)
+            failed |= subprocess.run([sys.executable, Path(__file__).with_name(script), *arguments]).returncode != 0
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

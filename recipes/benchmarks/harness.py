@@ -10,9 +10,11 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1")
@@ -100,29 +102,51 @@ def quiet_settings() -> dict[str, Any]:
 
 
 def timed_training(build_trainer: Callable[[], Any]) -> tuple[Any, float]:
-    """The trained trainer, and the seconds from its construction to the end of training."""
-    from transformers import PrinterCallback
+    """The trained trainer, and the seconds from its construction to the end of training.
+
+    On a GPU, start-up would outweigh so short a run. There the first quarter of the steps is not timed.
+    """
+    import torch
+    from transformers import PrinterCallback, TrainerCallback
+
+    step_ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+                step_ends.append(time.perf_counter())
 
     start = time.perf_counter()
     trainer = build_trainer()
     trainer.callback_handler.remove_callback(PrinterCallback)
+    trainer.callback_handler.add_callback(Clock)
     trainer.train()
+    if warm_up := len(step_ends) // 4:
+        return trainer, (step_ends[-1] - step_ends[warm_up - 1]) * len(step_ends) / (len(step_ends) - warm_up)
     return trainer, time.perf_counter() - start
 
 
 def compare(sides: dict[str, Callable[[], dict[str, float]]], repeats: int, rate: str) -> None:
-    """Run each side, and print its figures and its ratios to the fastest of the others. Ours is the last."""
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
-    for _ in range(repeats):
-        for name, side in sides.items():
-            runs[name].append(in_fresh_process(side))
+    """Run each side, and print its figures, and our ratios to the fastest of the others."""
+    import torch
+
+    runs: dict[str, list[dict[str, float]]] = defaultdict(list)
+    for name, side in list(sides.items()) * repeats:
+        try:
+            figures = in_fresh_process(side)
+        except torch.OutOfMemoryError:
+            print(f"{name:<15}ran out of memory", flush=True)
+        else:
+            runs[name].append(figures)
     medians = {name: {key: statistics.median(run[key] for run in own) for key in own[0]} for name, own in runs.items()}
-    peer = max(list(medians.values())[:-1] or medians.values(), key=lambda figures: figures[rate])
+    peers = [figures for name, figures in medians.items() if name != "trl_cgao"]
     for name, figures in medians.items():
-        ratios = (
-            f"{figures[rate] / peer[rate]:.2f}x the speed in {figures['peak GB'] / peer['peak GB']:.0%} of the memory"
-        )
-        print(f"{name:<15}{describe(figures)}  ({ratios})", flush=True)
+        line = f"{name:<15}{describe(figures)}"
+        if name == "trl_cgao" and (peer := max(peers, key=itemgetter(rate), default=None)):
+            line += f"  ({figures[rate] / peer[rate]:.2f}x the speed"
+            line += f" in {figures['peak GB'] / peer['peak GB']:.0%} of the memory)"
+        print(line, flush=True)
 
 
 def in_fresh_process(side: Callable[[], dict[str, float]]) -> dict[str, float]:

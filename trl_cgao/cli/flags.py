@@ -6,7 +6,7 @@ So the options are read from the source of their dataclasses, which is never run
 import argparse
 import ast
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,8 +41,8 @@ def check_flags(argv: list[str], flags: dict[str, Flag], **about: str) -> None:
         groups[flag.owner].add_argument(
             f"--{name}",
             *flag.aliases,
-            nargs="*" if "list" in kind else "?" if "bool" in kind else None,
-            type=_NUMBERS.get(kind, str),
+            nargs="*" if "list" in kind else "?" if "bool" in kind or name == "fsdp" else None,
+            type=_type_of(kind, optional=kind != flag.kind),
             choices=flag.choices,
             metavar=None if flag.choices else _PLACEHOLDERS.get(kind, "VALUE"),
             help=flag.help.replace("%%", "%").replace("%", "%%") + default,
@@ -57,6 +57,17 @@ def check_flags(argv: list[str], flags: dict[str, Flag], **about: str) -> None:
         # The full parser takes dashes for underscores, and any abbreviation that is clear.
         if unknown.startswith("--") and not any(option.startswith(name) for option in [*known, "config"]):
             refuse_option(name, flags)
+
+
+def _type_of(kind: str, optional: bool) -> Callable[[str], Any]:
+    convert = _NUMBERS.get(kind, str)
+
+    def value(text: str) -> Any:
+        return None if optional and kind in _NUMBERS and text.lower() in ("none", "null") else convert(text)
+
+    # argparse names it in its error.
+    value.__name__ = kind
+    return value
 
 
 def refuse_option(name: str, options: Iterable[str]) -> None:

@@ -11,7 +11,6 @@ from ..evaluation.replies import sample_beside_reference
 from ..report import Result, summary
 from ..stakeholder import Stakeholder
 from ..trainers import CGAODPOTrainer
-from ..trainers.dpo.reference_cache import ReferenceCache
 from ..trainers.pairs.labels import count_labels, find_stakeholders
 from .data_options import DataOptions
 from .display import hide_set_up_bars, print_results, show_compact_progress
@@ -48,7 +47,7 @@ class Training:
 
     def __init__(self, trainer_class: Any, data: DataOptions, model: ModelOptions, args: Any) -> None:
         self._trainer_class, self.data, self.model, self.args = trainer_class, data, model, args
-        self._reference_cache = ReferenceCache()
+        self._reference_cache: Any = None
         hide_set_up_bars()
         if isinstance(data, RewardOptions):
             self.stakeholders = data.rewarded_stakeholders(args.reward_weights)
@@ -81,7 +80,7 @@ class Training:
                 "With full fine-tuning, `precompute_ref_log_probs` leaves no reference for the test split."
             )
         if isinstance(trainer, CGAODPOTrainer):
-            trainer.reference_cache = self._reference_cache
+            trainer.reference_cache = self._reference_cache = self._reference_cache or trainer.reference_cache
         trainer.dropped_rows.update(self._dropped)
         return trainer
 

@@ -1,11 +1,9 @@
 """GPT-Neo predates transformers' attention interface, so its attention is taught to read an `AttentionMask`."""
 
-import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoMLP, GPTNeoSelfAttention
 
-from .cpu_linear import FrozenLinear
 from .mask import AttentionMask
 
 
@@ -21,17 +19,10 @@ class PackedGPTNeoSelfAttention(GPTNeoSelfAttention):
         return attention_mask.attention(query, key, value, window, scale=1.0, dropout_p=dropout), None
 
 
-class FusedGPTNeoMLP(GPTNeoMLP):
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or not (isinstance(self.c_fc, FrozenLinear) and self.c_fc.is_fast(hidden_states)):
-            return super().forward(hidden_states)
-        return self.dropout(self.c_proj(self.c_fc.then_tanh_gelu(hidden_states)))
-
-
 def adapt_gpt_neo(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is GPTNeoSelfAttention:
             module.__class__ = PackedGPTNeoSelfAttention
         elif isinstance(module, GPTNeoMLP) and isinstance(module.act, NewGELUActivation):
             # The same function in one kernel instead of eight.
-            module.__class__, module.act = FusedGPTNeoMLP, nn.GELU(approximate="tanh")
+            module.act = nn.GELU(approximate="tanh")

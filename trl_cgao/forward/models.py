@@ -12,7 +12,6 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from trl.trainer.utils import FusedCausalLMOutput
 
 from .attention import PackedAttention
-from .cpu_linear import adapt_frozen_linears
 from .encoder_decoder import ENCODER_DECODER_TYPES, decoder_states, last_states
 from .gpt_neo import adapt_gpt_neo
 from .head import score_tokens
@@ -56,7 +55,6 @@ def enable_packing(model: nn.Module) -> None:
     A language model then takes `labels` and gives TRL's fused output. A classifier gives its logits.
     """
     base = base_of(model)
-    adapt_frozen_linears(base)
     adapt_gpt_neo(base)
     wrap_forward(base, "packing", _score_labels if _classifier_head(base) is None else _classify)
 

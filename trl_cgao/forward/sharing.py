@@ -1,6 +1,10 @@
 """One copy in memory of the frozen weights that two models have in common."""
 
+from functools import partial
+from typing import Any
+
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from .models import base_of
@@ -18,6 +22,16 @@ def share_frozen_weights(model: nn.Module, owner: nn.Module) -> None:
             # bitsandbytes keeps a second reference to 8-bit weights.
             if getattr(weight, "CB", None) is not None:
                 weight.CB = other.data
+    for layer in owner.modules():
+        if isinstance(layer, BaseTunerLayer):
+            layer.merge = partial(_merge_into_a_copy, layer)
+
+
+def _merge_into_a_copy(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """PEFT merges an adapter into the weights in place, which would change the model that shares them."""
+    for weight in layer.get_base_layer().parameters():
+        weight.data = weight.data.clone()
+    type(layer).merge(layer, *args, **kwargs)
 
 
 def _place(name: str) -> str:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 
 class ReferenceCache:
-    """Pairs are known by a hash of their tokens, so one cache is for one reference policy."""
+    """Pairs are known by a hash of their tokens and of `ld_alpha`, so one cache is for one reference policy."""
 
-    def __init__(self) -> None:
+    def __init__(self, ld_alpha: float | None) -> None:
+        self._salt = repr(ld_alpha).encode()
         self._known: dict[int, list[float]] = {}
         self._unshared: dict[int, list[float]] = {}
 
@@ -20,7 +21,7 @@ class ReferenceCache:
         self, inputs: dict[str, Tensor], compute: Callable[[], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
         """Those of the chosen and of the rejected replies, from `compute` unless every pair is known."""
-        keys = _keys(inputs)
+        keys = _keys(inputs, self._salt)
         if not all(key in self._known for key in keys):
             found = dict(zip(keys, torch.stack(compute(), dim=1).tolist(), strict=True))
             self._known |= found
@@ -42,8 +43,8 @@ class ReferenceCache:
         self._known |= zip(state["known_pairs/keys"].tolist(), state["known_pairs/log_probs"].tolist(), strict=True)
 
 
-def _keys(inputs: dict[str, Tensor]) -> list[int]:
+def _keys(inputs: dict[str, Tensor], salt: bytes) -> list[int]:
     ids, mask, in_reply = (inputs[name] for name in ("input_ids", "attention_mask", "completion_mask"))
     marked = torch.where(mask.bool(), 2 * ids + in_reply, -1).cpu().numpy()
     pairs = np.concatenate(np.split(marked, 2), axis=1)
-    return [int.from_bytes(hashlib.blake2b(pair[pair >= 0].tobytes(), digest_size=7).digest()) for pair in pairs]
+    return [int.from_bytes(hashlib.blake2b(salt + pair[pair >= 0].tobytes(), digest_size=7).digest()) for pair in pairs]

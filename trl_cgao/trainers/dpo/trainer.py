@@ -60,9 +60,11 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
             raise ValueError(f"The `min_gain` of {beyond[0]!r} cannot be met: gains in DPO are below 1.")
         loading = {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
         self._is_seq2seq = task_of(model, **loading) == "SEQ_2_SEQ_LM" if isinstance(model, str) else is_seq2seq(model)
+        if self._is_seq2seq and args.truncation_mode == "keep_end":
+            raise ValueError("`keep_end` could leave an encoder-decoder model without a prompt. Use `keep_start`.")
         super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *trl_args, **trl_kwargs)
         self._start_on_pairs()
-        self.reference_cache = ReferenceCache()
+        self.reference_cache = ReferenceCache(self.ld_alpha)
         self.record_extras["beta"] = self.beta
         if args.loss_type == ["sigmoid"] and ref_model is None and not args.use_weighting:
             self.record_extras["starting_loss"] = math.log(2)
@@ -99,8 +101,8 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
 
     def _caches_reference(self, inputs: dict[str, Tensor]) -> bool:
         # A stream has no end, and all processes must run a sharded model together.
-        steady = isinstance(self.train_dataset, Dataset) and not (self.args.sync_ref_model or self.is_sharded)
-        return steady and _is_text(inputs)
+        is_fixed = self.args.disable_dropout and not self.args.sync_ref_model
+        return is_fixed and isinstance(self.train_dataset, Dataset) and not self.is_sharded and _is_text(inputs)
 
     def _score(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Any, ScoredPairs]:
         """The policy's output, and a detached copy beside the reference's."""

@@ -67,8 +67,7 @@ class CGAOGRPOTrainer(RolloutTrainer):
         super().__init__(
             model, functions, args, train_dataset, eval_dataset, processing_class, None, *trl_args, **trl_kwargs
         )
-        # vLLM merges the adapter into the frozen weights now and then.
-        self._sources.place_models(beside=None if self.use_vllm else self.model)
+        self._sources.place_models(beside=self.model)
         self._sources.eos_token_ids = self.eos_token_ids
         self.reward_func_names = self.stakeholder_names
         self.negotiator = RewardNegotiator(**self._negotiator_arguments())

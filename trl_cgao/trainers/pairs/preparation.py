@@ -84,7 +84,7 @@ def _map(dataset: Pairs, function: Any, processes: int | None, **arguments: Any)
         # `datasets` would take half a second to pickle the vocabulary for its cache key.
         settings = tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token, tokenizer.split_special_tokens
         described = arguments | {"tokenizer": settings}
-        options["new_fingerprint"] = digest([dataset._fingerprint, Hasher.hash(function), described])
+        options["new_fingerprint"] = digest([dataset._fingerprint, Hasher.hash(function), described])[:32]
     return dataset.map(function, batched=True, fn_kwargs=arguments, **options)
 
 
@@ -105,12 +105,10 @@ def _tokenize_whole(batch: Batch, tokenizer: Any) -> Batch:
 
 
 def _tokenize_replies(batch: Batch, tokenizer: Any, apart: bool) -> Batch:
-    prompts = _encode(tokenizer, batch["prompt"])
     if apart:
-        eos = tokenizer.eos_token_id
-        replies = {side: _encode(tokenizer, batch[side]) for side in _SIDES}
-        ended = {f"{side}_ids": [ids + [eos] * (ids[-1:] != [eos]) for ids in own] for side, own in replies.items()}
-        return {"prompt_ids": prompts} | ended
+        eos, parts = tokenizer.eos_token_id, {part: _encode(tokenizer, batch[part]) for part in ("prompt", *_SIDES)}
+        return {f"{part}_ids": [ids + [eos] * (ids[-1:] != [eos]) for ids in own] for part, own in parts.items()}
+    prompts = _encode(tokenizer, batch["prompt"])
     whole = _tokenize_whole(batch, tokenizer)
     # Tokens can merge across the end of a prompt, and the reply then starts where they part.
     cuts = [len(commonprefix(texts)) for texts in zip(prompts, *whole.values(), strict=True)]

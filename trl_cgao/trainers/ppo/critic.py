@@ -32,6 +32,7 @@ def add_critic(model: nn.Module, n: int) -> nn.Linear:
         nn.init.zeros_(parameter)
     base.add_module(CRITIC, heads)
     base.register_state_dict_post_hook(_leave_out_critic)
+    heads.register_load_state_dict_pre_hook(_keep_if_missing)
     wrap_forward(base, "with_values", _forward_with_values)
     return heads
 
@@ -40,6 +41,12 @@ def _leave_out_critic(model: nn.Module, state: dict[str, Tensor], prefix: str, _
     """A saved or merged model is the policy alone. Checkpoints hold the critic in their own state."""
     for name in ("weight", "bias"):
         del state[f"{prefix}{CRITIC}.{name}"]
+
+
+def _keep_if_missing(heads: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """DeepSpeed loads a whole model's checkpoint strictly."""
+    for name, value in heads.named_parameters():
+        state.setdefault(prefix + name, value.detach())
 
 
 def _forward_with_values(model: Any, forward: Any, _: bool, **kwargs: Any) -> ActorCriticOutput:

@@ -32,14 +32,16 @@ def give_each_a_head(model: Any, names: list[str], fresh: bool, in_float32: bool
 
     Args:
         fresh: Whether the layer is untrained. It then starts at 0, since a random one is noise to be unlearned.
-        in_float32: Keep it in float32, in which small updates do not vanish. This needs autocast.
+        in_float32: Keep the whole head in float32, in which small updates do not vanish. This needs autocast.
     """
     for layer in output_layers(model):
         for parameter in layer.parameters():
             rows = parameter.data.expand(len(names), *parameter.shape[1:]).clone()
-            rows = rows.float() if in_float32 and parameter.requires_grad else rows
             parameter.data = rows.zero_() if fresh else rows
         layer.out_features = len(names)
+    for name, parameter in model.named_parameters():
+        if in_float32 and parameter.requires_grad and HEAD_NAMES & set(name.split(".")):
+            parameter.data = parameter.data.float()
     model.config.id2label = dict(enumerate(names))
     model.config.label2id = {name: index for index, name in enumerate(names)}
 
