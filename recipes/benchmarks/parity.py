@@ -32,7 +32,8 @@ def _trainer(method: str, model: str, ours: bool, dtype: str, batch_size: int = 
     if method in _ONLINE:
         settings |= {"num_generations": 4, **_ONLINE[method]}
         settings |= {} if is_stock else {"weighting": "fixed", "fast_forward": ours}
-        more["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids) % 7) for ids in completion_ids]
+        # By place, not by text: the two passes draw different replies for the reference.
+        more["reward_funcs"] = lambda completions, **_: [float(row**2 % 7) for row in range(len(completions))]
     else:
         rows = [row | {side: offline.words(rng, rng.randint(3, 60)) for side in ("chosen", "rejected")} for row in rows]
     if method == "Reward":
