@@ -219,7 +219,7 @@ def test_an_implicit_prompt_is_not_cut_inside_a_word(tiny_neo, tmp_path):
     row = dpo_trainer(
         tiny_neo, [{"chosen": "The sky is blue", "rejected": "The sky is black"}], tmp_path
     ).train_dataset[0]
-    assert (row["prompt"], row["chosen"]) == ("The sky is", " blue<eos>")
+    assert (row["prompt"], row["chosen"]) == ("The sky is", " blue")
 
 
 PAIR = {"prompt": "p", "chosen": "c", "rejected": "r"}
