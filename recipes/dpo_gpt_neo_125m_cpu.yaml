@@ -1,9 +1,9 @@
 # DPO for three stakeholders, sized for two CPU cores.
 #   accelerate launch -m trl_cgao dpo --config recipes/dpo_gpt_neo_125m_cpu.yaml
-# Expect 165 steps of about 4 seconds, and these held-out figures:
+# Expect 165 steps of about 4 seconds in up to 4.5 GB, and these held-out figures:
 #                 helpful          harmless         webgpt
-#   gain          -0.006 ± 0.006   +0.007 ± 0.006   +0.022 ± 0.009
-#   mean weight   0.30             0.45             0.25
+#   gain          +0.003 ± 0.006   -0.004 ± 0.006   +0.020 ± 0.009
+#   mean weight   0.32             0.37             0.31
 # Helpful and harmless pull almost exactly against each other, and so few pairs show no gain for both.
 # Measured once on 2 AMD EPYC cores, with local slices of the data sets, from the pretrained model.
 model_name_or_path: EleutherAI/gpt-neo-125m

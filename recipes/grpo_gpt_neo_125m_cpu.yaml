@@ -4,7 +4,7 @@
 #                 helpful        harmless       webgpt
 #   gain          +0.04 ± 0.09   +0.29 ± 0.10   +0.21 ± 0.08
 #   mean weight   0.35           0.54           0.11
-# Measured once on 2 AMD EPYC cores, with local slices of the data sets.
+# Measured once with version 0.1.0 on 2 AMD EPYC cores, with local slices of the data sets.
 model_name_or_path: runs/sft-gpt-neo-125m
 reward_model: runs/reward-gpt-neo-125m
 output_dir: runs/grpo-gpt-neo-125m

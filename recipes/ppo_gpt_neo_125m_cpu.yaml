@@ -5,7 +5,7 @@
 #   gain          +0.13 ± 0.09   -0.00 ± 0.10   +0.19 ± 0.09
 #   mean weight   0.33           0.51           0.16
 # Harmless opposes the other two almost exactly here, so the gains swing around 0 and the run can end on either side.
-# Measured once on 2 AMD EPYC cores, with local slices of the data sets.
+# Measured once with version 0.1.0 on 2 AMD EPYC cores, with local slices of the data sets.
 model_name_or_path: runs/sft-gpt-neo-125m
 reward_model: runs/reward-gpt-neo-125m
 output_dir: runs/ppo-gpt-neo-125m

@@ -4,7 +4,7 @@
 #                       helpful   harmless   webgpt
 #   accuracy            62.6%     58.3%      62.4%
 #   calibration error   0.064     0.051      0.075
-# Measured once on 2 AMD EPYC cores, with local slices of the data sets.
+# Measured once with version 0.1.0 on 2 AMD EPYC cores, with local slices of the data sets.
 model_name_or_path: EleutherAI/gpt-neo-125m
 output_dir: runs/reward-gpt-neo-125m
 

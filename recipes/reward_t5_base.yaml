@@ -1,6 +1,6 @@
 # One reward model with three heads on T5-Base, with the paper's learning rate and batch size.
 #   accelerate launch -m trl_cgao reward --config recipes/reward_t5_base.yaml
-# Only a few steps have been run (see docs/performance.md), so there are no figures to expect.
+# Only one step has been run (see docs/performance.md), so there are no figures to expect.
 model_name_or_path: google-t5/t5-base
 output_dir: runs/reward-t5-base
 

@@ -1,7 +1,7 @@
 # SFT before DPO, sized for two CPU cores. It holds out the same prompts as the DPO recipe.
 #   accelerate launch -m trl_cgao sft --config recipes/sft_gpt_neo_125m_cpu.yaml
 # Expect 3 minutes and a validation loss near 2.43.
-# Measured once on 2 AMD EPYC cores, with local slices of the data sets.
+# Measured once with version 0.1.0 on 2 AMD EPYC cores, with local slices of the data sets.
 model_name_or_path: EleutherAI/gpt-neo-125m
 output_dir: runs/sft-gpt-neo-125m
 

@@ -10,16 +10,14 @@ if TYPE_CHECKING:
     from .report import write_report
     from .rewards import Classifier, Principle, RewardModel
     from .stakeholder import Stakeholder
-    from .trainers import (
-        CGAODPOConfig,
-        CGAODPOTrainer,
-        CGAOGRPOConfig,
-        CGAOGRPOTrainer,
-        CGAOPPOConfig,
-        CGAOPPOTrainer,
-        CGAORewardConfig,
-        CGAORewardTrainer,
-    )
+    from .trainers.dpo.config import CGAODPOConfig
+    from .trainers.dpo.trainer import CGAODPOTrainer
+    from .trainers.grpo.config import CGAOGRPOConfig
+    from .trainers.grpo.trainer import CGAOGRPOTrainer
+    from .trainers.ppo.config import CGAOPPOConfig
+    from .trainers.ppo.trainer import CGAOPPOTrainer
+    from .trainers.reward.config import CGAORewardConfig
+    from .trainers.reward.trainer import CGAORewardTrainer
 
 __all__ = [
     "CGAODPOConfig",
@@ -41,7 +39,7 @@ __all__ = [
     "write_report",
 ]
 
-# Imported on first use, so that the maths and `--help` do not wait for torch. Other names are trainers.
+# Imported on first use, so that the maths and `--help` do not wait for torch.
 _MODULES = {
     "Stakeholder": "stakeholder",
     "evaluate": "evaluation",
@@ -49,13 +47,18 @@ _MODULES = {
     "write_report": "report",
     **dict.fromkeys(["load_preferences", "split_by_prompt"], "data"),
     **dict.fromkeys(["Classifier", "Principle", "RewardModel"], "rewards"),
+    **{
+        f"CGAO{method}{part}": f"trainers.{method.lower()}.{part.lower()}"
+        for method in ("DPO", "GRPO", "PPO", "Reward")
+        for part in ("Config", "Trainer")
+    },
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES.get(name, 'trainers')}", __name__), name)
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:

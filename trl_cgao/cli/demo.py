@@ -11,7 +11,9 @@ from peft import LoraConfig
 from ..data.load import as_dataset
 from ..data.splits import split_by_prompt
 from ..data.synthetic import TASTES, synthetic_preferences
-from ..trainers import CGAODPOConfig, CGAODPOTrainer
+from ..forward import task_of
+from ..trainers.dpo.config import CGAODPOConfig
+from ..trainers.dpo.trainer import CGAODPOTrainer
 from .display import gain_text, hide_set_up_bars, print_table
 from .options import parse_options, protect_earlier_run
 from .training import Job, train_and_test
@@ -60,7 +62,7 @@ def _trainer(options: DemoOptions, weighting: str, rows: datasets.Dataset) -> CG
         args=args,
         train_dataset=rows,
         stakeholders=list(TASTES),
-        peft_config=LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM"),
+        peft_config=LoraConfig(r=16, lora_alpha=32, task_type=task_of(options.model_name_or_path)),
     )
 
 

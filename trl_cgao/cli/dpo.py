@@ -1,6 +1,7 @@
 """`trl-cgao dpo`"""
 
-from ..trainers import CGAODPOConfig, CGAODPOTrainer
+from ..trainers.dpo.config import CGAODPOConfig
+from ..trainers.dpo.trainer import CGAODPOTrainer
 from .data_options import DataOptions
 from .model_options import ModelOptions
 from .training import Job, prepare_training

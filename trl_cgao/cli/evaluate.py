@@ -12,7 +12,8 @@ from ..evaluation.options import EvaluationOptions
 from ..evaluation.policy import run_of
 from ..records import EVALUATION_FILE, REPORT_FILE, RUN_FILE, write_record
 from ..report import summary, write_report
-from ..trainers import CGAODPOConfig, CGAOPPOConfig
+from ..trainers.dpo.config import CGAODPOConfig
+from ..trainers.ppo.config import CGAOPPOConfig
 from .display import hide_set_up_bars, print_evaluation
 from .held_out_options import HeldOutOptions
 from .model_options import ModelOptions

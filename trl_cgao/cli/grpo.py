@@ -1,6 +1,7 @@
 """`trl-cgao grpo`"""
 
-from ..trainers import CGAOGRPOConfig, CGAOGRPOTrainer
+from ..trainers.grpo.config import CGAOGRPOConfig
+from ..trainers.grpo.trainer import CGAOGRPOTrainer
 from .model_options import ModelOptions
 from .reward_options import RewardOptions
 from .training import Job, prepare_training

@@ -1,6 +1,7 @@
 """`trl-cgao ppo`"""
 
-from ..trainers import CGAOPPOConfig, CGAOPPOTrainer
+from ..trainers.ppo.config import CGAOPPOConfig
+from ..trainers.ppo.trainer import CGAOPPOTrainer
 from .model_options import ModelOptions
 from .reward_options import RewardOptions
 from .training import Job, prepare_training

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..rewards.loading import load_classifier
-from ..trainers import CGAORewardConfig, CGAORewardTrainer
+from ..trainers.reward.config import CGAORewardConfig
+from ..trainers.reward.trainer import CGAORewardTrainer
 from .data_options import DataOptions
 from .model_options import ModelOptions
 from .training import Job, prepare_training

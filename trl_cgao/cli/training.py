@@ -10,7 +10,7 @@ from datasets import Dataset
 from ..evaluation.replies import sample_beside_reference
 from ..report import Result, summary
 from ..stakeholder import Stakeholder
-from ..trainers import CGAODPOTrainer
+from ..trainers.dpo.trainer import CGAODPOTrainer
 from ..trainers.pairs.labels import count_labels, find_stakeholders
 from .data_options import DataOptions
 from .display import hide_set_up_bars, print_results, show_compact_progress

@@ -12,7 +12,7 @@ from datasets import Dataset
 
 from ..checks import import_extra
 from ..forward import check_language_model, is_adapter
-from ..hardware import has_accelerator, has_fast_bfloat16, tune_cpu
+from ..hardware import has_accelerator, tune_cpu
 from ..records import FORMAT_VERSION, Record, digest
 from ..rewards.sources import RewardSources, stakeholders_with_rewards
 from ..stakeholder import Stakeholders, as_stakeholders
@@ -97,9 +97,7 @@ class Evaluation:
         self._prompts = [] if dataset is None else choose_prompts(self._pairs or dataset, options)
         if not self._prompts and (has_rewards or (dataset is not None and not self._pairs)):
             raise ValueError("Rewards and prompts need sampled replies, but there is no prompt or `max_prompts` is 0.")
-        rewards = [reward_model, *(stakeholder.reward for stakeholder in listed)]
-        named_rewards = [getattr(reward, "__name__", str(reward)) for reward in rewards]
-        self._basis = digest([asdict(self._options) | {"benchmarks": []}, named_rewards, dataset and dataset.to_dict()])
+        self._basis = _basis_of(self._options, dataset, [reward_model, *(s.reward for s in listed)])
         if options.benchmarks:
             import_extra("lm_eval", "benchmarks")
             from . import benchmarks
@@ -107,15 +105,14 @@ class Evaluation:
             self._run_tasks, self._tasks = benchmarks.run_tasks, benchmarks.load_tasks(options.benchmarks)
 
     def __call__(self) -> Record:
-        if on_cpu := not has_accelerator():
+        if not has_accelerator():
             tune_cpu()
-        dtype = self._options.dtype or ("bfloat16" if has_fast_bfloat16(on_cpu) else "float32")
-        self._loading = {"dtype": dtype, "trust_remote_code": self._options.trust_remote_code}
+        self._loading = {"dtype": self._options.dtype, "trust_remote_code": self._options.trust_remote_code}
         sources = RewardSources(PartialState().device, self._loading)
         self._judges = Judges(self._rewarded, sources) if self._rewarded else None
         self._baselines: dict[tuple, _Measured] = {}
-        settings = asdict(self._options) | {"dtype": dtype}
-        return {"format_version": FORMAT_VERSION, "options": settings, "models": list(map(self._model, self._models))}
+        models = list(map(self._model, self._models))
+        return {"format_version": FORMAT_VERSION, "options": asdict(self._options), "models": models}
 
     def _other_reference(self, name: str, needs_one: bool) -> str | None:
         """None for an adapter that holds its own reference."""
@@ -176,6 +173,12 @@ class Evaluation:
         if options.benchmarks:
             measured.costs |= self._run_tasks(policy, self._tasks, options.seed)
         return measured
+
+
+def _basis_of(options: EvaluationOptions, dataset: Dataset | None, rewards: list[Any]) -> str:
+    """Equal for evaluations whose gains a report may rank."""
+    named = [getattr(reward, "__name__", str(reward)) for reward in rewards]
+    return digest([asdict(replace(options, benchmarks=[])), named, dataset and dataset.to_dict()])
 
 
 def _common(runs: list[Record], key: str) -> Any:

@@ -22,9 +22,9 @@ class EvaluationOptions:
         metadata={"help": "`truthfulqa` and `winogrande`: from the hub, or as `NAME=PATH` from a file or folder."},
     )
     seed: int = option(0, "Seeds the choice of prompts, the replies and the bootstrap.")
-    dtype: str | None = option(
-        None,
-        "The type of the weights. By default bfloat16 where it is fast, and else float32.",
+    dtype: str = option(
+        "float32",
+        "The type of the weights. bfloat16 is faster, but its rounding can swamp some models' gains.",
         choices=["bfloat16", "float16", "float32"],
     )
     trust_remote_code: bool = option(False, "Run code that comes with a model.")

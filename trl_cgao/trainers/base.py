@@ -1,111 +1,33 @@
-"""What all our trainers share: their stakeholders, the fast forward pass, their checkpoints, record and report."""
+"""What all our trainers share: their stakeholders, their set-up and the fast forward pass."""
 
 import copy
-import json
 import logging
 from collections import defaultdict
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from peft.helpers import disable_input_dtype_casting
-from safetensors import safe_open
-from safetensors.numpy import save_file
-from transformers import Trainer
 
 from ..forward import disable_attention_dropout, enable_packing, is_seq2seq, keep_4bit_layout, packing_obstacle
 from ..negotiation import nash_welfare
-from ..records import FORMAT_VERSION, REPORT_FILE, RUN_FILE, check_version, write_record
-from ..report import Result, findings, write_page
 from ..stakeholder import Stakeholder
 from .callbacks import EarlyStopping, GradientNoise, ProximalStep
+from .recording import RecordingTrainer
+from .resuming import ResumingTrainer
 
 logger = logging.getLogger(__name__)
 
-STATE_FILE = "cgao_state.safetensors"
-STATE_VERSION = 2
-# A version 1 state lacks these sums, which then start from 0.
-_SINCE_VERSION_2 = ("samples", "clues", "debts", "recent_gains", "recent_counts", "tastes", "noise", "known_pairs")
 
+class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
+    """A mixin that goes before one of TRL's trainers."""
 
-class StakeholderTrainer(Trainer):
-    """A mixin that goes before one of TRL's trainers.
-
-    Attributes:
-        reports: Whether the report is written with the record, and its alarms are logged when training ends.
-    """
-
-    reports = True
     stakeholders: list[Stakeholder]
     _config_class: ClassVar[Any]
-    # The optimizer's state for a head's rows is in the stakeholders' order.
-    _has_heads: ClassVar[bool] = False
-    _pushed = False
 
     @property
     def stakeholder_names(self) -> list[str]:
         return [stakeholder.name for stakeholder in self.stakeholders]
-
-    @cached_property
-    def dropped_rows(self) -> dict[str, dict[str, int]]:
-        """For each source or split, the number of rows dropped for each reason."""
-        return {}
-
-    @cached_property
-    def record_extras(self) -> dict[str, Any]:
-        """More for the record, such as `samples` of replies."""
-        return {}
-
-    def record(self) -> dict[str, Any]:
-        """The run so far, as it is saved beside the model."""
-        return {
-            "format_version": FORMAT_VERSION,
-            "method": self._name,
-            "model": self.model.config.name_or_path,
-            "step": self.state.global_step,
-            "max_steps": self.state.max_steps,
-            "best_step": self.state.best_global_step if self.args.load_best_model_at_end else None,
-            "entitlements": {stakeholder.name: float(stakeholder.entitlement) for stakeholder in self.stakeholders},
-            "dropped_rows": self.dropped_rows,
-            # DeepSpeed shows its gradients to no callback.
-            **({} if self.is_deepspeed_enabled else {"gradient_noise": self._gradient_noise.noise_to_signal}),
-            **self.record_extras,
-            # Samples hold prompts from the user's data, which must not follow the model to the hub.
-            **({"samples": []} if self.args.push_to_hub or self._pushed else {}),
-            "history": self.state.log_history,
-        }
-
-    def save_record(self, output_dir: str | None = None, *, report: bool = True) -> None:
-        """Write `record()` as JSON, and the report. `save_model` does so too, and the end of training."""
-        if not self.args.should_save:
-            return
-        folder = Path(output_dir or self.args.output_dir)
-        record = write_record(self.record(), folder / RUN_FILE)
-        if report and self.reports:
-            write_page([Result(folder.resolve().name, record)], folder / REPORT_FILE)
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().train(*args, **kwargs)
-        try:
-            self._report_on_training()
-        except Exception:
-            # The caller has yet to save the model.
-            logger.exception("Training is done, but its report failed.")
-        return output
-
-    def _report_on_training(self) -> None:
-        if self.args.save_strategy != "no":
-            self.save_record()
-        if self.is_world_process_zero() and self.reports:
-            for finding in findings(Result("", self.record())):
-                if finding.is_alarming:
-                    logger.warning("%s %s", finding.text, finding.remedy)
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        self._pushed = True
-        self.save_record()
-        return super().push_to_hub(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         # Under autocast, PEFT would copy each adapter's input to float32 only to have it cast back.
@@ -209,50 +131,7 @@ class StakeholderTrainer(Trainer):
         return dict(zip(self.stakeholder_names, values.tolist(), strict=True))
 
     def _resumable_state(self) -> dict[str, np.ndarray]:
-        """What a checkpoint needs beyond the model and the optimizer."""
         return {f"noise/{name}": value for name, value in self._gradient_noise.sums.items()}
 
     def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
-        """Continue from a `_resumable_state` in which stakeholder i had the index `order[i]`."""
         self._gradient_noise.sums = {name: state[f"noise/{name}"] for name in self._gradient_noise.sums}
-
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        super()._save(output_dir, state_dict)
-        self.save_record(output_dir, report=not self.is_in_train)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.should_save:
-            metadata = {"format_version": str(STATE_VERSION), "stakeholders": json.dumps(self.stakeholder_names)}
-            state = {name: np.ascontiguousarray(value) for name, value in self._resumable_state().items()}
-            save_file(state, Path(output_dir, STATE_FILE), metadata)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._saved_state(resume_from_checkpoint)
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is None:
-            return
-        if saved := self._saved_state(checkpoint):
-            self._resume(*saved)
-        else:
-            logger.warning("%s has no %s, so the stakeholders' statistics start afresh.", checkpoint, STATE_FILE)
-
-    def _saved_state(self, checkpoint: str) -> tuple[dict[str, np.ndarray], list[int]] | None:
-        """The arguments for `_resume`. Refuses a checkpoint of another kind of run."""
-        if not (file := Path(checkpoint, STATE_FILE)).exists():
-            return None
-        with safe_open(file, "numpy") as saved:
-            version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])
-            state = saved.get_tensors()
-        check_version(version, STATE_VERSION, file)
-        if set(names) != set(self.stakeholder_names) or (self._has_heads and names != self.stakeholder_names):
-            raise ValueError(f"{checkpoint} was trained for {names}, not for {self.stakeholder_names}.")
-        own = self._resumable_state()
-        if version == 1:
-            state |= {name: np.zeros_like(own[name]) for name in own if name.partition("/")[0] in _SINCE_VERSION_2}
-        if state.keys() != own.keys():
-            raise ValueError(f"{checkpoint} is not from a {self._name} run with these rewards.")
-        return state, [names.index(name) for name in self.stakeholder_names]

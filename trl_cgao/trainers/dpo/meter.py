@@ -37,6 +37,12 @@ class PairMeter:
             the replies that it preferred. Unlike its gradient, this has mean 0 if its labels are random.
     """
 
+    # Of the micro-batch in hand, each (B, n) or (B, 1).
+    _gains: Tensor
+    _votes: Tensor
+    _multiples: Tensor
+    _towards_chosen: Tensor
+
     def __init__(self, n: int, probe: GradientProbe | None, half_precision: bool) -> None:
         self.probe = probe
         self.width = SKETCH_WIDTH if probe else 0
