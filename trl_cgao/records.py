@@ -34,6 +34,10 @@ def read_record(file: str | os.PathLike) -> Record:
     return record
 
 
+def run_of(folder: str | os.PathLike) -> Record | None:
+    return read_record(file) if (file := Path(folder, RUN_FILE)).is_file() else None
+
+
 def check_version(version: int, newest: int, file: str | os.PathLike) -> None:
     if version > newest:
         raise ValueError(f"{file} has format version {version}. Upgrade trl_cgao to read it.")

@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass, field, fields
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from ..checks import option
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.options import EvaluationOptions
-from ..evaluation.policy import run_of
-from ..records import EVALUATION_FILE, REPORT_FILE, RUN_FILE, write_record
+from ..records import EVALUATION_FILE, REPORT_FILE, RUN_FILE, run_of, write_record
 from ..report import summary, write_report
 from ..trainers.dpo.config import CGAODPOConfig
 from ..trainers.ppo.config import CGAOPPOConfig
+from .data_options import DataOptions
 from .display import hide_set_up_bars, print_evaluation
 from .held_out_options import HeldOutOptions
 from .model_options import ModelOptions
@@ -41,8 +40,7 @@ OPTIONS = (ModelsToEvaluate, HeldOutOptions, EvaluationOptions)
 
 
 def prepare(argv: list[str]) -> Job:
-    leading = list(takewhile(lambda argument: not argument.startswith("-"), argv))
-    argv = ["--models", *argv] if leading else argv
+    argv = ["--models", *argv] if argv and not argv[0].startswith("-") else argv
     chosen, data, options = parse_options("evaluate", argv, *OPTIONS, rewrite=_from_training_recipe)
     models, folder = [chosen.models] if isinstance(chosen.models, str) else chosen.models, Path(chosen.output_dir)
     if (folder / RUN_FILE).exists() or (folder / EVALUATION_FILE).exists():
@@ -66,7 +64,8 @@ def _from_training_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
     run = run_of(recipe.get("output_dir", "")) or {}
     kept = (*_KEPT, "beta") if run.get("method") == "DPO" else _KEPT
     usable = {_RENAMED.get(k, k): v for k, v in recipe.items() if k not in training or k in (*kept, *_RENAMED)}
-    return {"test_fraction": 0.05, "models": [recipe["output_dir"]] if "output_dir" in recipe else []} | usable
+    models = [recipe["output_dir"]] if "output_dir" in recipe else []
+    return {"test_fraction": DataOptions.test_fraction, "models": models} | usable
 
 
 def _run(evaluation: Evaluation, folder: Path) -> None:

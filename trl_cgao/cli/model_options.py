@@ -31,15 +31,15 @@ class ModelOptions(ModelConfig):
             raise ValueError("`model_name_or_path` is required.")
         continues = is_adapter(name, self.model_revision)
         # Small updates vanish in bfloat16 weights, so only frozen ones get that type.
-        own_dtype = "bfloat16" if args.bf16 and (self.use_peft or continues) else "float32"
+        dtype = self.dtype or ("bfloat16" if args.bf16 and (self.use_peft or continues) else "float32")
         loading = {
             "revision": self.model_revision,
             "trust_remote_code": args.trust_remote_code,
             "attn_implementation": self.attn_implementation,
-            "dtype": self.dtype or own_dtype,
+            "dtype": dtype,
         } | (args.model_init_kwargs or {})
         # Without a type, 4-bit layers would compute in float32.
-        quantization = get_quantization_config(replace(self, dtype=self.dtype or own_dtype))
+        quantization = get_quantization_config(replace(self, dtype=dtype))
         if not continues:
             args.model_init_kwargs = loading
             if (adapter := get_peft_config(self)) and adapter.task_type == "CAUSAL_LM":

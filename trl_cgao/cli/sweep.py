@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..checks import check_choice, check_range, import_extra, option
 from ..evaluation.pareto import analyse, entitlements_to_try
-from ..records import REPORT_FILE, RUN_FILE, SWEEP_FILE, Record, digest, read_record, write_record
+from ..records import REPORT_FILE, RUN_FILE, SWEEP_FILE, Record, digest, read_record, run_of, write_record
 from ..report import write_sweep_page
 from ..report.history import held_out_logs
 from . import SWEPT
@@ -110,10 +110,8 @@ class _Sweep:
 
 def _test_metrics(folder: Path) -> dict[str, float]:
     """Empty until the run in `folder` is finished."""
-    if not (folder / RUN_FILE).exists():
-        return {}
-    run = read_record(folder / RUN_FILE)
-    return held_out_logs(run, test=True).get(run["step"], {})
+    run = run_of(folder)
+    return held_out_logs(run, test=True).get(run["step"], {}) if run else {}
 
 
 def _settings_of(training: Training) -> str:

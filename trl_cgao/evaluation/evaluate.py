@@ -13,7 +13,7 @@ from datasets import Dataset
 from ..checks import import_extra
 from ..forward import check_language_model, is_adapter
 from ..hardware import has_accelerator, tune_cpu
-from ..records import FORMAT_VERSION, Record, digest
+from ..records import FORMAT_VERSION, Record, digest, run_of
 from ..rewards.sources import RewardSources, stakeholders_with_rewards
 from ..stakeholder import Stakeholders, as_stakeholders
 from ..trainers.pairs.labels import check_known, count_labels
@@ -21,7 +21,7 @@ from ..trainers.pairs.preparation import with_prompts
 from .bootstrap import Estimate
 from .options import EvaluationOptions
 from .pairs import HeldOutPairs
-from .policy import Policy, before_training, load_policy, reference_of, run_of
+from .policy import Policy, before_training, load_policy, reference_of
 from .replies import Judges, Replies, choose_prompts
 
 logger = logging.getLogger(__name__)
@@ -143,7 +143,7 @@ class Evaluation:
         if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
             raise ValueError(f"{name} and its reference {reference.name} have different vocabularies.")
         reference = replace(reference, tokenizer=policy.tokenizer)
-        max_length = min(options.max_length, policy.max_length or options.max_length)
+        max_length = policy.length_within(options.max_length)
         pairs = HeldOutPairs.of(self._pairs, list(self._entitlements), policy, max_length) if self._pairs else None
 
         key = reference.name, len(policy.tokenizer), str(policy.tokenizer.chat_template), str(policy.eos_token_ids)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -27,7 +26,7 @@ from ..forward import (
     reply_log_probs,
     sample_replies,
 )
-from ..records import RUN_FILE, Record, read_record
+from ..records import run_of
 from ..rewards.batching import by_token_budget, length_limit
 from ..rewards.loading import load_tokenizer
 
@@ -58,6 +57,9 @@ class Policy:
     @property
     def max_length(self) -> int | None:
         return length_limit(self.model, None)
+
+    def length_within(self, limit: int) -> int:
+        return min(limit, self.max_length or limit)
 
     @property
     def eos_token_ids(self) -> list[int]:
@@ -99,10 +101,6 @@ class Policy:
         options = vars(sampling) | ({"top_k": 0} if do_sample else {})
         config = GenerationConfig(**options, do_sample=do_sample, pad_token_id=self.eos_token_ids[0])
         return generate_replies(model, prompts, config)
-
-
-def run_of(name: str) -> Record | None:
-    return read_record(file) if (file := Path(name, RUN_FILE)).is_file() else None
 
 
 def reference_of(name: str) -> str | None:

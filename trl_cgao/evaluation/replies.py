@@ -39,7 +39,7 @@ class Replies:
     @classmethod
     def sampled(cls, policy: Policy, rows: list[Row], options: EvaluationOptions, k: int) -> "Replies":
         tokenizer = policy.tokenizer
-        room = min(options.max_length, policy.max_length or options.max_length) - options.max_new_tokens
+        room = policy.length_within(options.max_length) - options.max_new_tokens
         if room < 1:
             raise ValueError(f"Replies of {options.max_new_tokens} tokens leave no room for a prompt.")
         room = min(room, options.max_prompt_length or room)

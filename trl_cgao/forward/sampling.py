@@ -93,7 +93,8 @@ def _sample(
     places = {row: (number, branch) for number, rows in enumerate(groups) for branch, row in enumerate(rows)}
     prompt_of, branch_of = torch.tensor([places[row] for row in range(len(prompts))], device=device).T
     ids = pad_sequence([torch.tensor(prompts[rows[0]]) for rows in groups], batch_first=True, padding_value=-1)
-    packing = Packing.from_padded(ids.to(device), ids.to(device) >= 0, [[number] for number in range(len(groups))])
+    ids = ids.to(device)
+    packing = Packing.from_padded(ids, ids >= 0, [[number] for number in range(len(groups))])
     decoder: Decoder = (
         Seq2SeqDecoder(model, packing, prompt_of)
         if is_seq2seq(model)

@@ -131,7 +131,8 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         labels, margins = inputs[LABELS], self.beta * pairs.margins(self.ld_alpha)[:, None]
         losses, slopes = pair_losses(self, pairs, labels)
         self._meter.count(labels, margins)
-        self._keep_for_evaluation(labels, margins=margins, losses=losses, prompts=_prompt_codes(inputs))
+        if not self.model.training:
+            self._keep_for_evaluation(labels, margins=margins, losses=losses, prompts=_prompt_codes(inputs))
 
         per_label, value = self._weigh(self.negotiator.weights, labels, losses, num_items_in_batch)
         log_probs = torch.cat(outputs.log_probs[:, 1 - inputs["input_ids"].size(1) :].chunk(2), dim=1)

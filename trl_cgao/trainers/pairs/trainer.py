@@ -88,9 +88,8 @@ class PairTrainer(StakeholderTrainer):
 
     def _keep_for_evaluation(self, labels: Tensor, **more: Tensor) -> None:
         """The arguments of `_held_out_metrics`, each (B, n) or (B, 1)."""
-        if not self.model.training:
-            batch = {name: value.detach().to(labels).expand_as(labels).contiguous() for name, value in more.items()}
-            self._held_out.append(self.accelerator.gather_for_metrics(batch | {"labels": labels}))
+        batch = {name: value.detach().to(labels).expand_as(labels).contiguous() for name, value in more.items()}
+        self._held_out.append(self.accelerator.gather_for_metrics(batch | {"labels": labels}))
 
     def _held_out_metrics(self, labels: Tensor, margins: Tensor, losses: Tensor, **_: Tensor) -> dict[str, float]:
         """One stakeholder's metrics, from its pairs. σ(margin) is the model's probability that `chosen` is better."""

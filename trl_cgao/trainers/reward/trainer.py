@@ -118,9 +118,10 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         losses = (losses + (self.args.center_rewards_coefficient or 0) * (chosen + rejected) ** 2) * ~labels.isnan()
 
         self._log_trl_metrics(scores.detach(), labels, tokens)
-        self._keep_for_evaluation(labels, margins=chosen - rejected, losses=losses)
         if self.model.training:
             self._follow_scales(scores.detach())
+        else:
+            self._keep_for_evaluation(labels, margins=chosen - rejected, losses=losses)
         entitlements = np.array([stakeholder.entitlement for stakeholder in self.stakeholders], dtype=float)
         per_label, value = self._weigh(entitlements / entitlements.sum(), labels, losses, num_items_in_batch)
         pull = (losses * per_label.to(losses)).sum()
