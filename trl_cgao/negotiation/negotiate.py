@@ -1,6 +1,6 @@
 """One round of negotiation: from agreement and gains to weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from ..game import (
     shapley,
     strongest_objection,
 )
-from .objective import Objective, consensus_loss, disproportion, fairness_loss
+from .objective import Objective, log_loss
 from .options import NegotiationOptions
+from .powers import bargaining_powers
 from .step_game import StepGame, divide
 
 _RIDGE = 0.02
@@ -35,6 +36,7 @@ class Outcome:
     Attributes:
         weights: c, the weights for the next update. They sum to 1.
         shares: s, the Shapley shares, with `voting_weight` of the Banzhaf shares blended in. They sum to 1.
+        powers: ν, the weight of each stakeholder in the consensus loss. They sum to 1.
         allocation: The Shapley values inside each coalition, in the units of `game`.
         coalitions: The best partition of `game`.
         game: The game over this step.
@@ -44,6 +46,7 @@ class Outcome:
 
     weights: np.ndarray
     shares: np.ndarray
+    powers: np.ndarray
     allocation: np.ndarray
     coalitions: list[tuple[int, ...]]
     game: StepGame
@@ -100,30 +103,25 @@ def negotiate(
     entitled = entitlements > 0
     scaled_gains = gains / (np.abs(gains[entitled]).mean() + settings.gain_floor)
     ridged = agreement + _RIDGE * np.eye(n)
+    block, claims = ridged[np.ix_(active, active)], entitlements[active] / entitlements[active].sum()
+    powers = among_active(bargaining_powers(block, claims)) if active.any() else entitlements
     if settings.weighting == "worst_group":
         weights = _reweight(previous, scaled_gains, entitlements, settings.worst_group_rate)
     elif settings.weighting == "fixed" or active.sum() < 2:
         weights = entitlements
     else:
-        objective = Objective(
-            agreement=ridged[np.ix_(active, active)],
-            gains=scaled_gains[active],
-            entitlements=entitlements[active] / entitlements[active].sum(),
-            shares=shares[active] / shares[active].sum(),
-            lookahead=settings.lookahead,
-            fairness_weight=settings.fairness_weight,
-            consensus_weight=settings.consensus_weight,
-        )
         if settings.weighting == "nash":
-            objective = replace(
-                objective, gains=np.zeros(active.sum()), fairness_weight=_NASH_FAIRNESS, consensus_weight=0
-            )
+            known, claims = np.zeros(active.sum()), _NASH_FAIRNESS * claims
+        else:
+            known = scaled_gains[active]
+            claims = settings.fairness_weight * claims + settings.consensus_weight * powers[active] / powers[active].sum()
+        objective = Objective(block, known, shares[active] / shares[active].sum(), claims, settings.lookahead)
         # Below the ridge, the predicted response is mostly the ridge's own, so such a stakeholder fades to no signal.
         weights = _fade(among_active(objective.minimize()), entitlements, np.minimum(np.diag(agreement) / _RIDGE, 1))
 
     payoffs = (scaled_gains + settings.lookahead * ridged @ weights)[entitled]
-    losses = fairness_loss(payoffs, entitlements[entitled]), consensus_loss(payoffs, entitlements[entitled])
-    return Outcome(weights, shares, allocation, coalitions, game, *losses)
+    losses = log_loss(payoffs, entitlements[entitled]), log_loss(payoffs, powers[entitled])
+    return Outcome(weights, shares, powers, allocation, coalitions, game, *losses)
 
 
 def _clean_agreement(agreement: np.ndarray, entitled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -152,8 +150,8 @@ def _reweight(previous: np.ndarray, gains: np.ndarray, entitlements: np.ndarray,
     """One exponentiated-gradient step towards whoever is furthest below a gain in proportion to its entitlement."""
     entitled = entitlements > 0
     alive = np.maximum(previous, _LEAST_PART_OF_ENTITLEMENT * entitlements + 1e-300)[entitled]
-    weights = np.zeros_like(previous)
-    weights[entitled] = softmax(np.log(alive) - rate * disproportion(entitlements[entitled]) @ gains[entitled])
+    own, claims, weights = gains[entitled], entitlements[entitled], np.zeros_like(previous)
+    weights[entitled] = softmax(np.log(alive) - rate * (own - claims * (claims @ own) / (claims @ claims)))
     return weights
 
 

@@ -12,8 +12,10 @@ from .negotiate import negotiate
 from .options import NegotiationOptions
 from .running_mean import State, add_gradients, empty_gradient_sums, products_across_steps, ratio
 
-# The floors follow averages that forget this many times as fast: a policy that is corrected late can be out of reach.
+# The weights follow gains that forget this many times as fast as the logged ones. Lag would make them swing, whereas
+# the optimizer averages their noise away.
 _RECENT = 4
+_DOUBT = 0.3
 
 
 class Measurement(NamedTuple):
@@ -124,15 +126,22 @@ class Negotiator(ABC):
     def _add(self, name: str, value: np.ndarray, decay: float = 1) -> None:
         self.state[name] = decay * self.state[name] + value
 
+    @property
+    def _recent_gains(self) -> np.ndarray:
+        return ratio(self.state["recent_gains"], self.state["recent_counts"]) - self.state["overstatement"]
+
+    @property
+    def _trusted_agreement(self) -> np.ndarray:
+        return self.agreement
+
     def _shortfalls(self) -> np.ndarray:
-        recent = ratio(self.state["recent_gains"], self.state["recent_counts"]) - self.state["overstatement"]
-        return floors.shortfalls(recent, self.min_gains, self.options.gain_floor)
+        return floors.shortfalls(self._recent_gains, self.min_gains, self.options.gain_floor)
 
     def _negotiate(self) -> None:
         playing = ~self.null_players
         self.outcome = negotiate(
-            self.agreement * np.outer(playing, playing),
-            self.gains,
+            self._trusted_agreement * np.outer(playing, playing),
+            self._recent_gains,
             self.entitlements,
             previous_weights=self.state["previous_weights"],
             **self.options.negotiation_options(),
@@ -148,7 +157,7 @@ class GradientNegotiator(Negotiator):
     """
 
     _matrices = ("same_step_counts", "same_step_gradients")
-    _telling = 3.0
+    _telling = 5.0
 
     def __init__(self, entitlements: ArrayLike, width: int, min_gains: Any = None, **options: Any) -> None:
         n = np.size(entitlements)
@@ -158,6 +167,12 @@ class GradientNegotiator(Negotiator):
     @property
     def agreement(self) -> np.ndarray:
         return products_across_steps(self.state)
+
+    @property
+    def _trusted_agreement(self) -> np.ndarray:
+        """Noise often takes G_ii below 0, which must not cost a stakeholder its claim. It counts as independence."""
+        agreement, noise = self.agreement, ratio(np.diag(self.state["same_step_gradients"]), self.state["counts"] ** 2)
+        return agreement + np.diag(np.maximum(-np.diag(agreement), 0) + _DOUBT * noise)
 
     def _add_pulls(self, measurement: Measurement) -> None:
         self.state |= add_gradients(self.state, measurement.pulls, measurement.counts, self.options.decay)
@@ -171,7 +186,7 @@ class RewardNegotiator(Negotiator):
 
     _matrices = ("products", "replies", "clues")
     # Lower, since anyone with an opponent shows a signal at once.
-    _telling = 2.0
+    _telling = 4.0
 
     def __init__(self, entitlements: ArrayLike, min_gains: Any = None, **options: Any) -> None:
         n = np.size(entitlements)

@@ -6,43 +6,32 @@ import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import nnls
 
-_LOG_KNEE = 0.1
+_LOG_KNEE = 0.25
 _LEAST_PART_OF_SHARE = 0.1
 _MAX_NEWTON_STEPS = 100
 
 
-def fairness_loss(payoffs: np.ndarray, entitlements: np.ndarray) -> float:
-    """−Σ w_i log p_i."""
-    return float(-entitlements @ _soft_log(payoffs)[0])
-
-
-def consensus_loss(payoffs: np.ndarray, entitlements: np.ndarray) -> float:
-    """mean(e²) / 2, where e is the part of p that is out of proportion to w."""
-    return float(np.mean((disproportion(entitlements) @ payoffs) ** 2) / 2)
+def log_loss(payoffs: np.ndarray, claims: np.ndarray) -> float:
+    """−Σ claims_i·log p_i. No stakeholder's unit of gain matters to it, and it never asks anyone to gain less."""
+    return float(-claims @ _soft_log(payoffs)[0])
 
 
 @dataclass(frozen=True)
 class Objective:
-    """(η/2)·(c − s)ᵀ Γ (c − s) + δ·fairness(p) + γ·consensus(p), with the payoffs p = u + η·Γc."""
+    """(η/2)·(c − s)ᵀ Γ (c − s) − Σ claims_i·log p_i, with the payoffs p = u + η·Γc."""
 
     agreement: np.ndarray  # Γ, positive definite
     gains: np.ndarray  # u
-    entitlements: np.ndarray  # w
     shares: np.ndarray  # s
+    claims: np.ndarray  # δ·w from the fairness loss, plus γ·ν from the consensus loss
     lookahead: float  # η
-    fairness_weight: float  # δ
-    consensus_weight: float  # γ
 
     def payoffs(self, weights: np.ndarray) -> np.ndarray:
         return self.gains + self.lookahead * self.agreement @ weights
 
     def __call__(self, weights: np.ndarray) -> float:
-        payoffs, away = self.payoffs(weights), weights - self.shares
-        return (
-            self.lookahead / 2 * float(away @ self.agreement @ away)
-            + self.fairness_weight * fairness_loss(payoffs, self.entitlements)
-            + self.consensus_weight * consensus_loss(payoffs, self.entitlements)
-        )
+        away = weights - self.shares
+        return self.lookahead / 2 * float(away @ self.agreement @ away) + log_loss(self.payoffs(weights), self.claims)
 
     def minimize(self) -> np.ndarray:
         """The best c ≥ 0.1·s, not normalised, by damped Newton steps.
@@ -63,10 +52,8 @@ class Objective:
         """The minimum, within the bounds, of the objective's quadratic model at `weights`."""
         response, payoffs = self.lookahead * self.agreement, self.payoffs(weights)
         _, slope, curvature = _soft_log(payoffs)
-        fairness = self.fairness_weight * self.entitlements
-        consensus = self.consensus_weight / len(weights) * disproportion(self.entitlements)
-        gradient = response @ (weights - self.shares - fairness * slope + consensus @ payoffs)
-        hessian = response + response @ (consensus - np.diag(fairness * curvature)) @ response
+        gradient = response @ (weights - self.shares - self.claims * slope)
+        hessian = response - response * (self.claims * curvature) @ response
 
         lowest, root = _LEAST_PART_OF_SHARE * self.shares, cholesky(hessian)
         target = root @ (weights - lowest) - solve_triangular(root, gradient, trans="T")
@@ -78,8 +65,3 @@ def _soft_log(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     above = np.maximum(x, _LOG_KNEE)
     below = (x - above) / above
     return np.log(above) + below - below**2 / 2, (1 - below) / above, -1 / above**2
-
-
-def disproportion(entitlements: np.ndarray) -> np.ndarray:
-    """The projection that removes the component along w."""
-    return np.eye(len(entitlements)) - np.outer(entitlements, entitlements) / (entitlements @ entitlements)

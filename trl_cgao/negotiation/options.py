@@ -25,7 +25,7 @@ class NegotiationOptions:
     consensus_weight: float = option(5.0, "γ: the strength of the consensus loss.")
     conflict_weight: float = option(1.0, "λ: what a coalition pays for harming its own members.")
     voting_weight: float = option(0.0, "The part of each share that comes from Banzhaf values.")
-    lookahead: float = option(1.0, "η: how much the next step counts beside the gains so far.")
+    lookahead: float = option(0.02, "η: how much the next step counts beside the gains so far.")
     gain_floor: float = option(0.05, "Gains much smaller than this count as equal.")
     decay: float = option(0.9, "ρ: what the running averages keep at each step.")
     worst_group_rate: float = option(0.1, "The step size of `worst_group` weighting.")

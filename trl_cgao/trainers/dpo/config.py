@@ -21,6 +21,8 @@ class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
     # DPO's gains are smaller and noisier than those of rewards.
     gain_floor: float = with_default("gain_floor", 0.02)
     decay: float = with_default("decay", 0.95)
+    # Its agreement is that of real gradients, so it predicts a step better.
+    lookahead: float = with_default("lookahead", 0.05)
 
     def __post_init__(self) -> None:
         NegotiationOptions.__post_init__(self)

@@ -1,0 +1,32 @@
+"""Runs what is missing of the study, and rewrites the tables of docs/results.md.
+
+Started several times at once, the processes share the work. One with a single thread for each core is fastest.
+"""
+
+import argparse
+from pathlib import Path
+
+import datasets
+import transformers
+from parts import PARTS
+from store import Store
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output_dir", type=Path, default="runs/study", help="where finished runs are kept")
+    parser.add_argument("--data_root", help="a folder with the data sets, instead of the hub")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="by default all")
+    parser.add_argument("--page", type=Path, default=Path(__file__).parents[2] / "docs/results.md")
+    options = parser.parse_args()
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    for waits in (False, True):
+        store = Store(options.output_dir.resolve(), options.data_root, waits)
+        results = {part: PARTS[part](store) for part in options.parts}
+    from page import rewrite_tables
+
+    rewrite_tables(options.page, results)
+
+
+main()

@@ -1,0 +1,82 @@
+"""DPO and GRPO for a log-linear policy, in NumPy, with the trainers' own negotiators.
+
+Each yields the parameters after every step. `weighting` is a negotiator, or fixed weights.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from trl_cgao.negotiation import Measurement, Negotiator, sum_clues
+from trl_cgao.rewards.reference import ReferenceRewards
+
+Weighting = Negotiator | np.ndarray
+
+
+class Adam:
+    def __init__(self, rate: float) -> None:
+        self._rate, self._steps, self._mean, self._square = rate, 0, 0.0, 0.0
+
+    def step(self, gradient: np.ndarray) -> np.ndarray:
+        self._steps += 1
+        self._mean, self._square = 0.9 * self._mean + 0.1 * gradient, 0.999 * self._square + 0.001 * gradient**2
+        spread = np.sqrt(self._square / (1 - 0.999**self._steps))
+        return self._rate * self._mean / (1 - 0.9**self._steps) / (spread + 1e-12)
+
+
+def dpo(
+    batches: Iterable[tuple[np.ndarray, np.ndarray]], frequencies: np.ndarray, weighting: Weighting, rate: float
+) -> Iterator[np.ndarray]:
+    """Args:
+    batches: Of the margins' gradients (B, width), β included, and the labels (B, n), with NaN for no opinion.
+    frequencies: (n,) the part of the pairs that each stakeholder labels.
+    """
+    adam, parameters, tastes = Adam(rate), np.zeros(1, np.float32), np.zeros((len(frequencies), 1), np.float32)
+    for gradients, labels in batches:
+        margins = (gradients @ np.broadcast_to(parameters, gradients.shape[1]))[:, None]
+        pulls = np.nan_to_num(labels - expit(margins)).T @ gradients
+        parameters = parameters + adam.step((_weights(weighting) / frequencies).astype(pulls.dtype) @ pulls)
+        if isinstance(weighting, Negotiator):
+            votes = np.nan_to_num(2 * labels - 1)
+            gains, directions = votes * np.tanh(margins / 2), gradients / np.linalg.norm(gradients, axis=1)[:, None]
+            predicted = votes * (directions @ np.broadcast_to(tastes, pulls.shape).T)
+            tastes = tastes + votes.T @ directions
+            clues = sum_clues(np.stack([gains, predicted], axis=2))
+            weighting.update(Measurement((~np.isnan(labels)).sum(axis=0), gains.sum(axis=0), pulls, clues))
+        yield parameters
+
+
+def grpo(
+    features: np.ndarray,
+    score: Callable[[np.ndarray, np.random.Generator], np.ndarray],
+    weighting: Weighting,
+    rate: float,
+    rng: np.random.Generator,
+    prompts: int,
+    group: int,
+) -> Iterator[np.ndarray]:
+    """Args:
+    features: (all prompts, replies, width). The reference policy is uniform.
+    score: The rewards (replies, n) for some replies' features, with variance 1 under the reference.
+    """
+    adam, parameters, (reference_rng,) = Adam(rate), np.zeros(features.shape[2]), rng.spawn(1)
+    reference = ReferenceRewards(len(_weights(weighting)))
+    while True:
+        keys = np.repeat(rng.choice(len(features), prompts, replace=False), group)
+        policy = softmax(features[keys] @ parameters, axis=1)
+        drawn = features[keys, (policy.cumsum(axis=1) > rng.random((len(keys), 1))).argmax(axis=1)]
+        rewards = score(drawn, rng)
+        mixed = (rewards @ _weights(weighting)).reshape(prompts, group)
+        advantages = (mixed - mixed.mean(axis=1, keepdims=True)) / (mixed.std(axis=1, keepdims=True) + 1e-4)
+        parameters = parameters + adam.step(advantages.ravel() @ drawn)
+        if isinstance(weighting, Negotiator):
+            if unsettled := np.repeat(reference.unsettled(keys[::group].tolist()), group).tolist():
+                replies = reference_rng.integers(features.shape[1], size=len(unsettled))
+                reference.add(unsettled, score(features[unsettled, replies], reference_rng))
+            weighting.update(reference.measure(keys.tolist(), rewards, group, weighting.state["samples"]))
+        yield parameters
+
+
+def _weights(weighting: Weighting) -> np.ndarray:
+    return weighting.weights if isinstance(weighting, Negotiator) else weighting

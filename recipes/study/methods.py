@@ -1,0 +1,78 @@
+"""CGAO, its rivals and its variants, each as the options of a trainer."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields, replace
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from trl_cgao import CGAODPOConfig
+from trl_cgao.negotiation import GradientNegotiator, NegotiationOptions, Negotiator, RewardNegotiator
+from trl_cgao.negotiation.objective import Objective
+
+# Every rival that has something to tune gets this many tries. CGAO gets none.
+TRIALS = 5
+GRIDS = {
+    "worst_group": [{"weighting": "worst_group", "worst_group_rate": rate} for rate in (0.01, 0.03, 0.1, 0.3, 1)],
+    "nash": [{"weighting": "nash", "decay": decay} for decay in (0.7, 0.9, 0.95, 0.98, 0.995)],
+}
+ABLATIONS = {
+    "without Shapley": {},
+    "without coalitions": {},
+    "with voting": {"voting_weight": 0.5},
+    "without fairness": {"fairness_weight": 0},
+    "without consensus": {"consensus_weight": 0},
+    "Shapley alone": {"fairness_weight": 0, "consensus_weight": 0},
+}
+ALTERNATIVES = {
+    "losses scaled by Shapley shares": {},
+    "shortfalls carried over": {},
+    "gains on long averages": {},
+    "lookahead 1": {"lookahead": 1},
+}
+_CARRY = 2
+
+_negotiate = import_module("trl_cgao.negotiation.negotiate")
+_decide = Negotiator._negotiate
+
+
+def negotiator(learner: str, n: int, width: int, **options: Any) -> Negotiator:
+    """With the defaults of the `learner`'s trainer."""
+    if learner != "DPO":
+        return RewardNegotiator(np.ones(n), **options)
+    defaults = {entry.name: getattr(CGAODPOConfig, entry.name) for entry in fields(NegotiationOptions)}
+    return GradientNegotiator(np.ones(n), width, **defaults | options)
+
+
+def altered(variant: str) -> AbstractContextManager:
+    """Variants that no option gives are patched in, since users have no need of them."""
+    patches = {
+        "without Shapley": patch.object(_negotiate, "divide", lambda game, *_: np.ones(game.n)),
+        "without coalitions": patch.multiple(_negotiate, form_coalitions=_everyone, divide=_sampled_beyond_ten),
+        "losses scaled by Shapley shares": patch.object(_negotiate, "Objective", _scaled_by_shares),
+        "shortfalls carried over": patch.object(Negotiator, "_negotiate", _repay_shortfalls),
+        "gains on long averages": patch.object(Negotiator, "_recent_gains", Negotiator.gains),
+    }
+    return patches.get(variant, nullcontext())
+
+
+def _everyone(game: Any) -> list[tuple[int, ...]]:
+    return [tuple(range(game.n))]
+
+
+def _sampled_beyond_ten(game: Any, _: Any, rule: Any) -> np.ndarray:
+    return rule(game, samples=None if game.n <= 10 else 64)
+
+
+def _scaled_by_shares(*arguments: Any) -> Objective:
+    objective = Objective(*arguments)
+    return replace(objective, claims=objective.claims * objective.shares * len(objective.shares))
+
+
+def _repay_shortfalls(self: Negotiator) -> None:
+    """Whoever has so far had less weight than it now deserves gets some of the difference on top."""
+    _decide(self)
+    weights = np.maximum(self.weights + _CARRY * (self.weights - self.mean_weights), 0.01 * self.weights)
+    self.weights = weights / weights.sum()
