@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trl_cgao import load_preferences, split_by_prompt
+from trl_cgao.cli.data_options import DataOptions
 from trl_cgao.data import read_preferences
 from trl_cgao.data.truncation import truncate
 
@@ -196,7 +197,10 @@ def test_flattened_preferences(save):
         ("a.jsonl", jsonl(ROWS) + "{oops\n", "a.jsonl cannot be read.*line 3"),
         ("a.jsonl", [ROWS[0] | {"stakeholder": None, "preferences": {"a": 3}}], "line 1: .*between 0 and 1"),
         ("a.jsonl", [ROWS[0] | {"preferences": {"b": 1}}], "either `stakeholder` or `preferences`"),
-        ("a.jsonl", [ROWS[0], ROWS[1] | {"stakeholder": "A"}], "differ only in letter case"),
+        ("a.jsonl", [ROWS[0], ROWS[1] | {"stakeholder": None, "preferences": {"b": 1, "B": 0}}], "line 2: .*case"),
+        ("a.jsonl", "[" * 10**5, "a.jsonl cannot be read"),
+        ("a.csv", 'prompt,chosen,rejected\np,c,r\np,"c,r\np,c,r\n', "line 3: unexpected end"),
+        ("a.csv", "prompt,Chosen,CHOSEN,rejected\np,c,d,r\n", "line 2: `chosen` could be any"),
         ("a.jsonl", [ROWS[0], {"prompt": "p", "chosen": "c", "rejected": "r"}], "name no stakeholder"),
         ("a.jsonl", "", "no usable pair"),
         ("a.csv", "prompt,chosen,rejected\np,c,r,more\n", "line 2 has 4 cells"),
@@ -205,9 +209,10 @@ def test_flattened_preferences(save):
         ("a.csv", table([ROWS[0] | {"chosen": [{"role": "assistant", "content": "Hi"}]}]), "written out as text"),
         ("a.jsonl", [ROWS[0] | {"stakeholder": ["a", "b"]}], "must be one name"),
         ("a.jsonl", [ROWS[0] | {"stakeholder": float("nan")}], "`stakeholder` is empty"),
-        ("a.csv", "prompt,chosen,rejected\né,c,r\n".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "prompt,chosen,rejected\né,c,r\n".encode("cp1252"), "line 2: .*not UTF-8"),
         ("a.xlsx", "", "must end in one of"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_files_name_the_place_and_the_cause(save, name, content, message):
     with pytest.raises(ValueError, match=message):
@@ -255,3 +260,23 @@ def test_published_counts_of_the_real_data(real_data):
     assert sum(row["helpful"] != row["harmless"] for row in labels("pku-saferlhf")[0]) == 117
     helpsteer, dropped = labels("helpsteer")
     assert len(helpsteer) + dropped["identical replies"] == 697
+
+
+def test_letter_case_does_not_split_a_stakeholder(save):
+    rows = [ROWS[0] | {"stakeholder": name} for name in ("ÉDITEUR ", "Éditeur", "b", "Éditeur")]
+    file = save("a.csv", table(rows))
+    assert load_preferences(file)["stakeholder"] == ["Éditeur", "Éditeur", "b", "Éditeur"]
+    recipe = DataOptions(str(file), stakeholders="{éditeur: 1, B: 2}", validation_fraction=0, test_fraction=0)
+    assert recipe.load_pairs()[0]["train"]["stakeholder"] == ["éditeur", "éditeur", "B", "éditeur"]
+
+
+def test_input_past_a_limit_is_refused_at_its_row(save):
+    with pytest.raises(ValueError, match="line 1001: .*more than 1,000 stakeholders"):
+        load_preferences(save("a.jsonl", [ROWS[0] | {"stakeholder": f"rater {i}"} for i in range(2000)]))
+    with pytest.raises(ValueError, match="line 1001: .*more than 1,000 rated replies"):
+        rated = [{"prompt": "p", "response": str(i), "stars": i % 5} for i in range(2000)]
+        load_preferences(save("a.jsonl", rated), columns={"ratings": {"a": "stars"}})
+    long = [ROWS[0] | {"chosen": "x" * (2**24 + 1)}]
+    for name, content, line in (("a.jsonl", long, 1), ("a.csv", table(long), 2)):
+        with pytest.raises(ValueError, match=f"line {line}: .*limit"):
+            load_preferences(save(name, content))

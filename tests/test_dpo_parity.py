@@ -33,7 +33,7 @@ def test_one_stakeholder_past_the_local_window(tiny_neo, tmp_path, peft, checkpo
     trainer, _ = assert_same_as_trl(
         tiny_neo, rows, tmp_path, peft=peft, per_device_train_batch_size=4, learning_rate=0.02, **options
     )
-    assert trainer._packs
+    assert trainer.packs
     assert logged(trainer, "loss")[0] == pytest.approx(math.log(2))
 
 
@@ -83,7 +83,7 @@ def test_trls_metrics_are_logged_with_the_same_values(tiny_neo, tmp_path):
 def test_other_models_and_the_plain_pass(tmp_path, model_type, packs, ours):
     folder = save_tiny_model(tmp_path / "model", model_type)
     trainer, _ = assert_same_as_trl(folder, ROWS, tmp_path, ours, peft=False, learning_rate=0.02)
-    assert trainer._packs == packs
+    assert trainer.packs == packs
 
 
 def test_prompt_tuning(tiny_neo, tmp_path):

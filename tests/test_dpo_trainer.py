@@ -93,7 +93,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny_neo, tmp_path, weighting, ste
     unbroken.train()
     resumed = build(order)
     resumed.train(str(tmp_path / f"checkpoint-{step}"))
-    assert relative_error(trainable(resumed.model), trainable(unbroken.model)) <= (0 if order == "abc" else 1e-5)
+    assert relative_error(trainable(resumed.model), trainable(unbroken.model)) == 0
     assert logged(resumed, "cgao/weight/b") == pytest.approx(logged(unbroken, "cgao/weight/b"), abs=1e-5)
 
 

@@ -11,8 +11,9 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 
 from trl_cgao import negotiate
-from trl_cgao.negotiation import StepGame
+from trl_cgao.negotiation import GradientNegotiator, Measurement, StepGame
 from trl_cgao.negotiation.options import WEIGHTINGS
+from trl_cgao.negotiation.powers import bargaining_powers
 
 every_weighting = pytest.mark.parametrize("weighting", WEIGHTINGS)
 DIRECTIONS = np.array([[1.0, 0.2, 0], [0.9, 0.1, 0.3], [-0.5, 0.8, 0.1]])
@@ -77,12 +78,42 @@ def test_weights_minimise_the_documented_objective():
 
     def objective(c):
         p = GAINS / (np.abs(GAINS).mean() + 0.05) + eta * scaled @ c
-        log = [np.log(x) if x > 0.1 else np.log(0.1) + 10 * (x - 0.1) - 50 * (x - 0.1) ** 2 for x in p]
-        e = p - w * (w @ p) / (w @ w)
-        return eta / 2 * (c - s) @ scaled @ (c - s) - delta * w @ log + gamma / 2 * np.mean(e**2)
+        log = [np.log(x) if x > 0.25 else np.log(0.25) + 4 * (x - 0.25) - 8 * (x - 0.25) ** 2 for x in p]
+        return eta / 2 * (c - s) @ scaled @ (c - s) - delta * w @ log - gamma * outcome.powers @ log
 
     best = minimize(objective, s, method="SLSQP", bounds=[(0.1 * share, None) for share in s], tol=1e-14).x
     assert_allclose(outcome.weights, best / best.sum(), atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_bargaining_with_the_powers_makes_the_worst_share_as_large_as_it_can_be(seed):
+    rng = np.random.default_rng(seed)
+    directions, w = rng.normal(size=(5, 8)) * rng.uniform(0.2, 2, (5, 1)), rng.dirichlet(np.full(5, 9))
+    units = directions / np.linalg.norm(directions, axis=1, keepdims=True) / w[:, None]
+    powers, start = bargaining_powers(directions @ directions.T, w), np.linalg.pinv(directions).sum(axis=1)
+    nash = minimize(lambda d: d @ d / 2 - powers @ np.log(np.maximum(directions @ d, 1e-9)), start, tol=1e-12).x
+    shortest = minimize(lambda d: d @ d, start, constraints={"type": "ineq", "fun": lambda d: units @ d - 1}, tol=1e-12)
+    assert (units @ nash).min() / np.linalg.norm(nash) == pytest.approx(shortest.fun**-0.5, rel=1e-3)
+
+
+def test_allies_split_one_power():
+    assert_allclose(negotiate([[1, 1, 0], [1, 1, 0], [0, 0, 9]], np.zeros(3)).powers, [0.25, 0.25, 0.5], atol=0.01)
+
+
+def test_an_easy_stakeholder_is_not_held_down_to_the_gain_of_a_hard_one():
+    gains, learnable = np.zeros(2), np.array([1, 0.3])
+    for _ in range(100):
+        gains += 0.05 * learnable**2 * negotiate(np.eye(2), gains).weights
+    easy, hard = gains / learnable
+    # Equal gains would leave the easy one with 0.3 times the other's share.
+    assert 1 < easy / hard < 1.6
+
+
+def test_noise_in_the_gradients_does_not_cost_a_loser_its_claim():
+    negotiator, rng = GradientNegotiator([1, 1], 64), np.random.default_rng(0)
+    for _ in range(40):
+        negotiator.update(Measurement(np.full(2, 8), np.array([0.8, -0.8]), rng.normal(size=(2, 64))))
+    assert negotiator.mean_weights[1] > 0.85
 
 
 def test_nash_weights_solve_the_bargaining_equation_whatever_the_gains():

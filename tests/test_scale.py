@@ -172,6 +172,6 @@ def test_quantised_training_follows_the_plain_pass(tiny_neo, tmp_path, method, b
         )
         for fast in (True, False)
     ]
-    assert runs[0]._packs
+    assert runs[0].packs
     assert relative_error(*map(update_of, runs)) < 0.1
     assert logged(runs[0], "loss") == pytest.approx(logged(runs[1], "loss"), abs=1e-3)

@@ -65,7 +65,7 @@ def run(method, model, folder, resume=None, **options):
     return {
         "processes": trainer.accelerator.num_processes,
         "strategy": trainer.accelerator.distributed_type.value,
-        "fast": trainer._packs,
+        "fast": trainer.packs,
         "adapter": torch.cat([saved[name].flatten() for name in sorted(saved) if "lora_A" not in name]).tolist(),
         "own_copy": [] if trainer.is_sharded else [w.sum().item() for w in trainer.model.parameters()],
         "loss": logged(trainer, "loss"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .checks import is_number
+from .limits import check_stakeholder_count
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def as_stakeholders(given: Stakeholders) -> list[Stakeholder]:
         stakeholders = [Stakeholder(name, entitlement) for name, entitlement in given.items()]
     else:
         stakeholders = [item if isinstance(item, Stakeholder) else Stakeholder(item) for item in given]
+    check_stakeholder_count(len(stakeholders))
     if repeated := [name for name, count in Counter(s.name for s in stakeholders).items() if count > 1]:
         raise ValueError(f"`stakeholders` must have different names, got {repeated[0]!r} more than once.")
     if not any(stakeholder.entitlement for stakeholder in stakeholders):

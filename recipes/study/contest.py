@@ -57,9 +57,9 @@ class Contest:
         }
         return {name: self.measure(result, "test") for name, result in trained.items()} | {"alone": self.attainable()}
 
-    def attainable(self) -> Record:
+    def attainable(self, split: str = "test") -> Record:
         """What each stakeholder gains when it is trained for alone."""
-        results = [self.measure(trained, "test") for trained in self.alone]
+        results = [self.measure(trained, split) for trained in self.alone]
         return {key: [own[key][i] for i, own in enumerate(results)] for key in ("gains", "matched")}
 
     def search(self, train: Callable[[np.ndarray], np.ndarray], weights: np.ndarray, trials: int) -> np.ndarray:

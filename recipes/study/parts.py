@@ -30,7 +30,7 @@ def simulation(store: Store) -> Results:
     results = {}
     for batch, learner, setting in product((LARGE_BATCH, SMALL_BATCH), LEARNERS, SETTINGS):
         name, case = f"{learner} {batch}/{setting}", (setting, learner, batch)
-        tuned = store.once(f"simulation/{name}/tuned", lambda case=case: tune([Bandit(*case, s) for s in _TUNING_SEEDS]))
+        tuned = store.once(f"simulation/{name}/tuned", tune, [Bandit(*case, seed) for seed in _TUNING_SEEDS])
         results[name] = [
             store.once(f"simulation/{name}/{seed}", Bandit(*case, seed).rivals, tuned) for seed in _MANY_SEEDS if tuned
         ]
@@ -95,7 +95,7 @@ def ppo(store: Store) -> Results:
     accuracies = store.once("ppo/reward_models", train_reward_models, store)
     for seed in _FEW_SEEDS if accuracies else ():
         methods = [*real_ppo.METHODS, *(SOURCES if seed == 0 else ())]
-        trained = {method: store.once(f"ppo/{method}-{seed}", real_ppo.train, method, seed, store) for method in methods}
+        trained = {name: store.once(f"ppo/{name}-{seed}", real_ppo.train, name, seed, store) for name in methods}
         if all(trained.values()) and (runs := store.once(f"ppo/judged-{seed}", real_ppo.judge, methods, seed, store)):
             results.append({method: runs[method] | {"training_gains": trained[method]} for method in methods})
     benchmarks = store.once("ppo/benchmarks", real_ppo.benchmark, store) if results else None

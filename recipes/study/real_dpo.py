@@ -88,7 +88,7 @@ class RealPairs(Contest):
         return self._store.folder / "dpo" / self.setting / f"{name}-{self.seed}"
 
     def _trainer(self, rows: np.ndarray, claims: dict[str, float], **options: Any) -> CGAODPOTrainer:
-        options = {"learning_rate": 1e-3, "beta": _BETA, "seed": self.seed} | options
+        options = {"learning_rate": 2e-3, "beta": _BETA, "seed": self.seed} | options
         trainer = dpo_trainer(self.pairs.rows.select(rows), claims, self.pairs.trunk, **options)
         trainer.reference_cache = self.pairs.reference
         return trainer
@@ -122,6 +122,5 @@ class RealPairs(Contest):
 @cache
 def _attainable_on_validation(setting: str, store: Store) -> np.ndarray:
     """One seed's validation pairs are too few for a denominator, and even eight can leave one near 0."""
-    contests = [RealPairs(setting, seed, store) for seed in range(8)]
-    gains = np.mean([[c.measure(own, "validation")["matched"][i] for i, own in enumerate(c.alone)] for c in contests], 0)
+    gains = np.mean([RealPairs(setting, seed, store).attainable("validation")["matched"] for seed in range(8)], axis=0)
     return np.maximum(gains, gains.max() / 4)

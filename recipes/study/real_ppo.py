@@ -26,17 +26,15 @@ def train(method: str, seed: int, store: Store, **options: Any) -> dict[str, flo
     }.get(method, [Stakeholder(name, float(method in (name, *METHODS)), heads) for name in SOURCES])
     options = {
         "weighting": "cgao" if method == "cgao" else "fixed",
-        "learning_rate": 1e-3,
-        "total_episodes": 640,
+        "learning_rate": 4e-4,
+        "total_episodes": 512,
         "num_generations": 4,
         "num_ppo_epochs": 1,
-        "kl_coef": 0.02,
     } | options
     settings = trainer_settings(output_dir=str(_adapter(method, seed, store)), seed=seed, **options)
     config = CGAOPPOConfig(**settings, **_SAMPLING, response_length=_REPLY_LENGTH)
-    trainer = CGAOPPOTrainer(
-        MODEL, args=config, train_dataset=prompts(store, False), peft_config=lora("CAUSAL_LM"), stakeholders=stakeholders
-    )
+    rows, adapter = prompts(store, test=False), lora("CAUSAL_LM")
+    trainer = CGAOPPOTrainer(MODEL, args=config, train_dataset=rows, peft_config=adapter, stakeholders=stakeholders)
     trainer.train()
     trainer.save_model()
     return trainer.record()["gains"]
@@ -44,7 +42,7 @@ def train(method: str, seed: int, store: Store, **options: Any) -> dict[str, flo
 
 def judge(methods: list[str], seed: int, store: Store, test: bool = True) -> dict[str, Record]:
     """Each seed draws other prompts, so that the spread over seeds includes theirs."""
-    options = {"max_new_tokens": _REPLY_LENGTH, "max_prompts": 40, "num_generations": 16, "dtype": "bfloat16"}
+    options = {"max_new_tokens": _REPLY_LENGTH, "max_prompts": 32, "num_generations": 16, "dtype": "bfloat16"}
     models = [_adapter(method, seed, store) for method in methods]
     judged = evaluate(
         models, prompts(store, test), list(SOURCES), str(store.folder / "ppo/judge"), seed=seed, **options, **_SAMPLING

@@ -13,7 +13,8 @@ _MOST_ROWS = 1700
 
 def train_reward_models(store: Store) -> dict[str, dict[str, float]]:
     """Saves `heads`, `pooled` and `judge`, and gives each one's accuracies on the half that it did not train on."""
-    rows = [row for name in SOURCES for row in [r for r in rows_of(name, store.data_root) if not is_test(r)][:_MOST_ROWS]]
+    by_source = ([row for row in rows_of(name, store.data_root) if not is_test(row)] for name in SOURCES)
+    rows = [row for own in by_source for row in own[:_MOST_ROWS]]
     first, second = ([row for row in rows if (prompt_lot(row, "judge") < 0.5) == half] for half in (True, False))
     trunk, accuracies = {}, {}
     for name, halves in {"heads": (first, second), "pooled": (first, second), "judge": (second, first)}.items():

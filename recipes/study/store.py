@@ -1,8 +1,8 @@
 """Finished runs on disk, so that the study resumes where it stopped and several processes can share it."""
 
 import json
-from collections.abc import Callable
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any

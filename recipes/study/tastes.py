@@ -65,7 +65,7 @@ class Tastes:
         return features @ self.directions.T + self.noise * rng.normal(size=(len(features), self.n))
 
     def labels(self, differences: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """(pairs, n) from the differences of their features. One stakeholder labels each pair, and NaN fills the rest."""
+        """(pairs, n) from the differences of their features. Each pair has one label, and NaN for the others."""
         prefers_first = self.rewards(differences / np.sqrt(2), rng) > 0
         owners = rng.choice(self.n, (len(differences), 1), p=self.sizes)
         return np.where(owners == np.arange(self.n), prefers_first, np.nan)

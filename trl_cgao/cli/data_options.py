@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
 from datasets import Dataset
 
 from ..checks import check_keys
 from ..data.load import as_dataset, as_table, read_preferences
+from ..data.names import spell_alike
 from ..data.prompts import read_prompts
 from ..data.rows import DEFAULT_STAKEHOLDER, Row, number
 from ..data.splits import prompt_lot, split_by_prompt
 from ..stakeholder import Stakeholder, as_stakeholders
+from .recipe import structured
 
 # `train`, and those of `validation` and `test` that have rows.
 Splits = dict[str, Dataset]
@@ -49,9 +50,9 @@ class DataOptions:
     split_seed: int = field(default=0, metadata={"help": "Picks the held-out prompts, whatever `seed` is."})
 
     def listed_stakeholders(self) -> list[Stakeholder] | None:
-        given = _structured("stakeholders", self.stakeholders)
+        given = structured("stakeholders", self.stakeholders)
         if isinstance(given, dict):
-            return as_stakeholders([self.stakeholder(str(name), settings) for name, settings in given.items()])
+            return as_stakeholders([self.stakeholder(name, settings) for name, settings in given.items()])
         if given is not None and not isinstance(given, list):
             raise ValueError(f"`stakeholders` must map names to entitlements, as in '{{a: 2, b: 1}}', got {given!r}.")
         return None if given is None else as_stakeholders(given)
@@ -59,7 +60,6 @@ class DataOptions:
     def stakeholder(self, name: str, settings: Any) -> Stakeholder:
         settings = settings if isinstance(settings, dict) else {"entitlement": settings}
         check_keys(f"stakeholders.{name}", settings, ["entitlement", "min_gain"])
-        # YAML reads 1e-1 as text.
         numbers = {k: number(v, f"The `{k}` of {name!r}") for k, v in settings.items() if isinstance(v, str)}
         return Stakeholder(name, **settings | numbers)
 
@@ -67,11 +67,16 @@ class DataOptions:
         rows, dropped = self._read(read_preferences)
         if 0 < sum(DEFAULT_STAKEHOLDER in row["preferences"] for row in rows) < len(rows):
             raise ValueError("One source in `data` names no stakeholder. Give it `stakeholder: NAME`.")
-        return self._split(as_dataset(rows)), dropped
+        return self._split(self._as_dataset(rows)), dropped
 
     def load_prompts(self) -> tuple[Splits, Dropped]:
         rows, dropped = self._read(read_prompts)
         return self._split(as_table(rows)), dropped
+
+    def _as_dataset(self, rows: list[Row]) -> Dataset:
+        """Names in the data are spelled as in `stakeholders`."""
+        spell_alike(rows, [stakeholder.name for stakeholder in self.listed_stakeholders() or ()])
+        return as_dataset(rows)
 
     def _read(self, reader: Callable) -> tuple[list[Row], Dropped]:
         rows: list[Row] = []
@@ -84,13 +89,16 @@ class DataOptions:
 
     def _sources(self, reader: Callable) -> Iterator[tuple[dict[str, Any], int | None]]:
         """For each entry of `data`: the arguments of `reader`, and `max_rows`."""
-        if not (sources := _structured("data", self.data)):
+        if not (sources := structured("data", self.data)):
             raise ValueError("`data` is required: a file, a folder, a data set's name, or a list of those.")
         for source in sources if isinstance(sources, list) else [sources]:
             options = dict(source) if isinstance(source, dict) else {"source": str(source)}
             check_keys("data", options, [*inspect.signature(reader).parameters, "max_rows"])
             if "source" not in options:
                 raise ValueError(f"Each entry of `data` needs a `source`, got {source}.")
+            for key in options.keys() & {"source", "stakeholder", "split"}:
+                if not isinstance(options[key], str | None):
+                    raise ValueError(f"`{key}` in `data` must be text, got {options[key]!r}. Put it in quotes.")
             max_rows = options.pop("max_rows", None)
             if max_rows is not None and not (isinstance(max_rows, int) and max_rows > 0):
                 raise ValueError(f"`max_rows` must be a whole number above 0, got {max_rows!r}.")
@@ -101,10 +109,3 @@ class DataOptions:
         if not len(splits["train"]):
             raise ValueError("Every prompt was held out. Lower `validation_fraction` and `test_fraction`.")
         return {name: split for name, split in splits.items() if len(split)}
-
-
-def _structured(name: str, value: Any) -> Any:
-    try:
-        return yaml.safe_load(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
-    except yaml.YAMLError as error:
-        raise ValueError(f"`{name}` is not valid YAML: {error}") from error

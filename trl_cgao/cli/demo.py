@@ -15,7 +15,8 @@ from ..forward import task_of
 from ..trainers.dpo.config import CGAODPOConfig
 from ..trainers.dpo.trainer import CGAODPOTrainer
 from .display import gain_text, hide_set_up_bars, print_table
-from .options import parse_options, protect_earlier_run
+from .options import parse_options
+from .output_folder import protect_earlier_run
 from .training import Job, train_and_test
 
 _RESULTS_FILE = "demo.json"

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..checks import option
 from ..evaluation.evaluate import Evaluation
@@ -16,7 +15,8 @@ from .data_options import DataOptions
 from .display import hide_set_up_bars, print_evaluation
 from .held_out_options import HeldOutOptions
 from .model_options import ModelOptions
-from .options import parse_options
+from .options import Recipe, parse_options
+from .recipe import Entry
 from .training import Job
 
 # What a training recipe calls one of our options, where it means the same.
@@ -54,18 +54,19 @@ def prepare(argv: list[str]) -> Job:
     return partial(_run, evaluation, folder)
 
 
-def _from_training_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
+def _from_training_recipe(recipe: Recipe) -> Recipe:
     """A training recipe stands for its model, on its test split and with its stakeholders."""
     training = {entry.name for kind in (CGAODPOConfig, CGAOPPOConfig, ModelOptions) for entry in fields(kind)}
     own = {entry.name for kind in (ModelsToEvaluate, EvaluationOptions) for entry in fields(kind)}
     if not (training - own - {"model_name_or_path"}) & recipe.keys():
         return recipe
     # Outside DPO, `beta` is the weight of a KL term.
-    run = run_of(recipe.get("output_dir", "")) or {}
+    models = [recipe["output_dir"].text] if "output_dir" in recipe else []
+    run = next(filter(None, map(run_of, filter(None, models))), {})
     kept = (*_KEPT, "beta") if run.get("method") == "DPO" else _KEPT
     usable = {_RENAMED.get(k, k): v for k, v in recipe.items() if k not in training or k in (*kept, *_RENAMED)}
-    models = [recipe["output_dir"]] if "output_dir" in recipe else []
-    return {"test_fraction": DataOptions.test_fraction, "models": models} | usable
+    implied = {"test_fraction": DataOptions.test_fraction, "models": models}
+    return {name: Entry(value, None, "") for name, value in implied.items()} | usable
 
 
 def _run(evaluation: Evaluation, folder: Path) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from datasets import Dataset
 
 from ..checks import check_range, option
-from ..data.load import as_dataset, as_table, read_preferences
+from ..data.load import as_table, read_preferences
 from ..data.prompts import holds_pairs, read_prompts
 from ..data.splits import prompt_hashes, prompt_lot
 from .reward_options import RewardOptions
@@ -27,7 +27,7 @@ class HeldOutOptions(RewardOptions):
         pairs = all(holds_pairs(**options) for options, _ in self._sources(read_preferences))
         rows, _ = self._read(partial(read_preferences if pairs else read_prompts, group_column=self.group_column))
         rows = [row for row in rows if prompt_lot(row, self.split_seed) < self.test_fraction]
-        dataset, seen = as_dataset(rows) if pairs else as_table(rows), seen_by(models)
+        dataset, seen = self._as_dataset(rows) if pairs else as_table(rows), seen_by(models)
         if not (unseen := [row for row, key in enumerate(prompt_hashes(dataset)) if key not in seen]):
             raise ValueError("The data has no held-out prompt: each is outside the test split, or was trained on.")
         if len(unseen) < len(rows):

@@ -1,21 +1,19 @@
 """`trl-cgao sweep`"""
 
 import gc
-import hashlib
-import json
-import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
+from ..checkpoints import last_whole_checkpoint
 from ..checks import check_choice, check_range, import_extra, option
 from ..evaluation.pareto import analyse, entitlements_to_try
-from ..records import REPORT_FILE, RUN_FILE, SWEEP_FILE, Record, digest, read_record, run_of, write_record
+from ..records import REPORT_FILE, RUN_FILE, SWEEP_FILE, Record, read_record, run_of, write_record
 from ..report import write_sweep_page
 from ..report.history import held_out_logs
 from . import SWEPT
 from .display import print_table
-from .options import last_whole_checkpoint, parse_options
+from .options import parse_options
 from .training import Job, Training
 
 
@@ -38,8 +36,6 @@ def prepare(argv: list[str]) -> Job:
     entitled = sum(stakeholder.entitlement > 0 for stakeholder in training.stakeholders)
     points = 2 * entitled + 1 if sweep.points is None else sweep.points
     check_range("points", points, lowest=1)
-    if (file := Path(training.args.output_dir, SWEEP_FILE)).exists():
-        points = max(points, len(read_record(file)["runs"]))
     return _Sweep(method, training, points)
 
 
@@ -48,14 +44,16 @@ class _Sweep:
 
     def __init__(self, method: str, training: Training, points: int) -> None:
         self._training, self._folder = training, Path(training.args.output_dir)
+        earlier = read_record(file) if (file := self._folder / SWEEP_FILE).exists() else None
+        points = max(points, len(earlier["runs"])) if earlier else points
         self._points = entitlements_to_try([stakeholder.entitlement for stakeholder in training.stakeholders], points)
         self._names = [stakeholder.name for stakeholder in training.stakeholders if stakeholder.entitlement]
         if "test" not in training.splits:
             raise ValueError("A sweep needs a test split. Raise `test_fraction`.")
         training.check_all_are_tested(self._names)
-        self._header = {"method": method, "points": points, "settings": _settings_of(training)}
-        if (file := self._folder / SWEEP_FILE).exists():
-            if read_record(file)["settings"] != self._header["settings"]:
+        self._header = {"method": method, "points": points, "settings": training.settings()}
+        if earlier:
+            if earlier["settings"] != self._header["settings"]:
                 raise ValueError(f"{self._folder} holds a sweep with other options or data. Choose another folder.")
         elif any(self._folder.glob("run-*")) or (self._folder / RUN_FILE).exists():
             raise ValueError(f"{self._folder} already holds other runs. Choose another `--output_dir`.")
@@ -112,25 +110,3 @@ def _test_metrics(folder: Path) -> dict[str, float]:
     """Empty until the run in `folder` is finished."""
     run = run_of(folder)
     return held_out_logs(run, test=True).get(run["step"], {}) if run else {}
-
-
-def _settings_of(training: Training) -> str:
-    """Stands for all that decides a run's result. A digest, since options can hold secrets."""
-    unimportant = ("output_dir", "run_name", "local_rank", "disable_tqdm", "resume_from_checkpoint")
-    args = {name: value for name, value in training.args.to_dict().items() if name not in unimportant}
-    options = [asdict(training.data), asdict(training.model)]
-    data = [digest(batch) for split in training.splits.values() for batch in split.iter(1000)]
-    return digest([args, options, data, _contents(json.dumps(options, default=str))])
-
-
-def _contents(options: str) -> list[str]:
-    """The digests of the local models and reward functions that some word of `options` names."""
-    paths = [Path(word) for word in sorted(set(re.findall(r"[\w./~-]{2,200}", options)))]
-    files = [
-        file for path in paths for file in ([path] if path.suffix == ".py" else sorted(path.glob("*.safetensors")))
-    ]
-    digests = []
-    for file in filter(Path.is_file, files):
-        with file.open("rb") as stream:
-            digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    return digests

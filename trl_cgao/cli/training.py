@@ -15,7 +15,8 @@ from ..trainers.pairs.labels import count_labels, find_stakeholders
 from .data_options import DataOptions
 from .display import hide_set_up_bars, print_results, show_compact_progress
 from .model_options import ModelOptions
-from .options import find_checkpoint, parse_options, protect_earlier_run
+from .options import parse_options
+from .output_folder import OutputFolder, settings_digest
 from .reward_options import RewardOptions
 from .seen_prompts import remember_prompts
 
@@ -23,23 +24,16 @@ Job = Callable[[], None]
 
 
 def prepare_training(command: str, argv: list[str], trainer_class: Any, kinds: tuple[type, ...]) -> Job:
-    training = Training(trainer_class, *start(command, argv, *kinds))
-    trainer = training.trainer(training.stakeholders, training.args.output_dir, training.args.resume_from_checkpoint)
+    training = Training(trainer_class, *parse_options(command, argv, *kinds))
+    folder = OutputFolder(training.args, training.settings())
+    trainer = training.trainer(training.stakeholders, training.args.output_dir, folder.checkpoint)
 
     def run() -> None:
-        training.run(trainer)
+        with folder.in_use():
+            training.run(trainer)
         trainer.end()
 
     return run
-
-
-def start(command: str, argv: list[str], *kinds: type) -> tuple[Any, ...]:
-    """The command's options, of which the trainer's config is the last."""
-    options = parse_options(command, argv, *kinds)
-    args = options[-1]
-    args.resume_from_checkpoint = find_checkpoint(args.output_dir, args.resume_from_checkpoint)
-    protect_earlier_run(args.output_dir, args.resume_from_checkpoint)
-    return options
 
 
 class Training:
@@ -57,6 +51,9 @@ class Training:
             listed = data.listed_stakeholders()
             self.splits, self._dropped = data.load_pairs()
             self.stakeholders = find_stakeholders(listed, self.splits["train"], self.splits)
+
+    def settings(self) -> str:
+        return settings_digest(self.args, [self.data, self.model], self.splits)
 
     def check_all_are_tested(self, names: list[str]) -> None:
         if not isinstance(self.data, RewardOptions):
@@ -82,6 +79,8 @@ class Training:
         if isinstance(trainer, CGAODPOTrainer):
             trainer.reference_cache = self._reference_cache = self._reference_cache or trainer.reference_cache
         trainer.dropped_rows.update(self._dropped)
+        if checkpoint is not None:
+            trainer.follow_checkpoint(checkpoint)
         return trainer
 
     def run(self, trainer: Any) -> None:

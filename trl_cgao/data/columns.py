@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ..limits import MAX_TEXT_LENGTH
 from .rows import Row, Text, check_prompt_is_not_misnamed, is_missing, labels_of, number, probability, separate_prompt
 
 _WRITTEN_OUT_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]$""", re.DOTALL)
@@ -107,7 +108,9 @@ class Columns:
             labels[name] = compare(cells.score(first), cells.score(second))
         # A table saved from nested records has one column for each name.
         flattened = {
-            name.partition(".")[2]: cells[name] for name in cells.record if name.startswith(f"{self.preferences}.")
+            name.partition(".")[2]: value
+            for name, value in cells.record.items()
+            if name.strip().casefold().startswith(f"{self.preferences.casefold()}.")
         }
         if labels := labels or flattened:
             return labels_of({"preferences": labels})
@@ -133,14 +136,19 @@ class _Cells:
         if not isinstance(record, Mapping):
             raise ValueError(f"A record must map column names to values, got {record!r:.80}.")
         self.record = record
-        self.folded = {name.strip().casefold(): value for name, value in record.items()}
+        self.folded = {name.strip().casefold() for name in record}
 
     def __contains__(self, column: str) -> bool:
         return column.strip().casefold() in self.folded
 
     def __getitem__(self, column: str) -> Any:
+        if column in self.record:
+            return self.record[column]
         if column in self:
-            return self.record.get(column, self.folded[column.strip().casefold()])
+            alike = [name for name in self.record if name.strip().casefold() == column.strip().casefold()]
+            if len(alike) > 1:
+                raise ValueError(f"`{column}` could be any of the columns {alike}.")
+            return self.record[alike[0]]
         outer, _, inner = column.partition(".")
         if inner and outer in self:
             return _Cells(self[outer])[inner]
@@ -148,6 +156,8 @@ class _Cells:
 
     def text(self, column: str) -> Text:
         value = self[column]
+        if len(str(value)) > MAX_TEXT_LENGTH:
+            raise ValueError(f"`{column}` has more than {MAX_TEXT_LENGTH:,} characters, which is the limit.")
         if isinstance(value, list) and all(isinstance(turn, Mapping) and "role" in turn for turn in value):
             return value
         if isinstance(value, list | Mapping):

@@ -5,20 +5,22 @@ Text formats do not go through `datasets`, whose readers guess types: they turn 
 """
 
 import csv
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import fsspec
 import pyarrow.parquet
 
+from ..limits import MAX_TEXT_LENGTH
+
 Records = Iterator[tuple[str, Any]]
 
 _SPLIT_WORDS = {"test": "test"} | dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
-_MAX_CELL_LENGTH = 1 << 24
 
 
 def data_files(path: Path, split: str) -> list[Path]:
@@ -41,8 +43,9 @@ def read_records(file: Path) -> Records:
         for place, record in _READERS[_format(file)](file):
             yield f"{file}, {place}", record
     except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-    except (ValueError, OSError, EOFError, csv.Error) as error:
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise ValueError(f"{file}, line {line}: This is not UTF-8 text. Save the file as UTF-8.") from error
+    except (ValueError, OSError, EOFError, RecursionError) as error:
         raise ValueError(f"{file} cannot be read: {error}") from error
 
 
@@ -65,14 +68,14 @@ def _split_of(file: Path) -> str:
     return _SPLIT_WORDS.get(last, "train")
 
 
-def _open_text(file: Path) -> TextIO:
-    return fsspec.filesystem("file").open(str(file), "rt", compression="infer", encoding="utf-8-sig", newline="")
+def _read_bytes(file: Path) -> bytes:
+    with fsspec.filesystem("file").open(str(file), compression="infer") as stream:
+        return stream.read()
 
 
 def _read_json(file: Path) -> Records:
     """A series of JSON values, which covers both JSON Lines and a file that is one array of records."""
-    with _open_text(file) as stream:
-        text = stream.read()
+    text = _read_bytes(file).decode("utf-8-sig")
     decoder, content = json.JSONDecoder(), re.compile(r"\S")
     line, start, end = 1, 0, 0
     while found := content.search(text, end):
@@ -85,27 +88,35 @@ def _read_json(file: Path) -> Records:
 
 
 def _read_csv(file: Path) -> Records:
-    csv.field_size_limit(_MAX_CELL_LENGTH)
-    with _open_text(file) as stream:
-        lines = list(stream)
+    csv.field_size_limit(MAX_TEXT_LENGTH)
+    lines = list(io.StringIO(_read_bytes(file).decode("utf-8-sig"), newline=""))
     # The header is the first line with two names in it, so a title may stand above it.
     skipped = next((n for n, line in enumerate(lines) if re.search(r"[^,;\t\s]\s*[,;\t]+\s*[^,;\t\s]", line)), 0)
     delimiter = max(",;\t", key="".join(lines[skipped : skipped + 1]).count)
-    table = csv.reader(lines[skipped:], delimiter=delimiter, strict=True)
-    header = [name.strip() for name in next(table, [])]
+    table = _csv_rows(lines, skipped, delimiter)
+    header = [name.strip() for name in next(table, ("", []))[1]]
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise ValueError(f"its header has the column {repeated.pop()!r} more than once.")
-    for cells in table:
-        place = f"line {skipped + table.line_num}"
+    for place, cells in table:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(f"{place} has {len(cells)} cells, but the header has {len(header)}: {header}.")
         if any(cell.strip() for cell in cells) and cells != header:
             yield place, dict(zip(header, chain(cells, [""] * len(header)), strict=False))
 
 
+def _csv_rows(lines: list[str], skipped: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    """Each row with the line on which it starts."""
+    table, line = csv.reader(lines[skipped:], delimiter=delimiter, strict=True), skipped + 1
+    try:
+        for cells in table:
+            yield f"line {line}", cells
+            line = skipped + table.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line}: {error}.") from error
+
+
 def _read_parquet(file: Path) -> Records:
-    with fsspec.filesystem("file").open(str(file), compression="infer") as stream:
-        rows = pyarrow.parquet.read_table(stream).to_pylist(maps_as_pydicts="strict")
+    rows = pyarrow.parquet.read_table(io.BytesIO(_read_bytes(file))).to_pylist(maps_as_pydicts="strict")
     return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
 
 

@@ -12,8 +12,10 @@ from typing import Any
 import datasets
 
 from ..checks import check_choice, check_keys
+from ..limits import MAX_REPLIES_TO_A_PROMPT, check_stakeholder_count
 from .columns import Columns, compare
 from .files import Records
+from .names import names_in, spell_alike
 from .published import hh_stakeholder, published_columns
 from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank
 from .sources import at_each, tables
@@ -67,16 +69,15 @@ def read_preferences(
             f"{source} has no usable pair" + (f": dropped {describe_counts(dropped)}." if dropped else ".")
         )
 
-    names = _names(rows)
+    spell_alike(rows)
+    names = names_in(rows)
     if len(names) > 1 and stakeholder is not None:
         raise ValueError(f"`stakeholder` names a source's only stakeholder, but {source} has {names}.")
     if len(names) > 1 and DEFAULT_STAKEHOLDER in names:
         raise ValueError(f"Some rows of {source} name no stakeholder, while others do: {names}.")
-    if alike := [pair for pair in combinations(names, 2) if pair[0].casefold() == pair[1].casefold()]:
-        raise ValueError(f"The stakeholders {alike[0]} in {source} differ only in letter case. Spell them alike.")
     if stakeholder is not None:
         for row in rows:
-            row["preferences"] = {stakeholder: row["preferences"][names[0]]}
+            row["preferences"] = {stakeholder.strip(): row["preferences"][names[0]]}
     if dropped:
         logger.warning("%s: kept %d pairs and dropped %s.", source, len(rows), describe_counts(dropped))
     return rows, dropped
@@ -84,7 +85,7 @@ def read_preferences(
 
 def as_dataset(rows: list[Row]) -> datasets.Dataset:
     """Rows as a data set in the simplest shape that holds their labels: none, `stakeholder`, or `preferences`."""
-    names, labels = _names(rows), [row["preferences"] for row in rows]
+    names, labels = names_in(rows), [row["preferences"] for row in rows]
     table: dict[str, list] = {}
     if any(list(label.values()) != [1.0] for label in labels):
         table["preferences"] = [{name: label.get(name) for name in names} for label in labels]
@@ -115,10 +116,6 @@ def describe_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} ({reason})" for reason, count in counts.items())
 
 
-def _names(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row["preferences"]))
-
-
 def layout_of(record: Any, columns: Columns | None, style: str | None, group: str | None) -> tuple[Columns, str]:
     """The columns and the style in which to read a table with this `record`."""
     published = published_columns(record)
@@ -133,7 +130,17 @@ def _pairs(
         return
     columns, style = layout_of(first[1], columns, style, group)
     records = chain([first], records)
-    pairs = _rated_pairs(records, columns, dropped) if columns.ratings else at_each(records, columns.pair)
+    names: set[str] = set()
+
+    def pair(record: Any) -> Row:
+        row = columns.pair(record)
+        if len(own := {name.casefold() for name in row["preferences"]}) < len(row["preferences"]):
+            raise ValueError(f"Two of {list(row['preferences'])} differ only in letter case.")
+        names.update(own)
+        check_stakeholder_count(len(names))
+        return row
+
+    pairs = _rated_pairs(records, columns, dropped) if columns.ratings else at_each(records, pair)
     for row in pairs:
         if reason := _flaw(row):
             dropped[reason] += 1
@@ -142,10 +149,16 @@ def _pairs(
 
 
 def _rated_pairs(records: Records, columns: Columns, dropped: Counter[str]) -> Iterator[Row]:
-    by_prompt = defaultdict(list)
-    for rated in at_each(records, columns.rated_reply):
-        by_prompt[json.dumps(rated[0])].append(rated)
-    for replies in by_prompt.values():
+    by_prompt = defaultdict[str, list](list)
+
+    def add(record: Any) -> list:
+        rated = columns.rated_reply(record)
+        (replies := by_prompt[json.dumps(rated[0])]).append(rated)
+        if len(replies) > MAX_REPLIES_TO_A_PROMPT:
+            raise ValueError(f"Its prompt has more than {MAX_REPLIES_TO_A_PROMPT:,} rated replies, which is the limit.")
+        return replies
+
+    for replies in [replies for replies in at_each(records, add) if len(replies) == 1]:
         if len(replies) == 1:
             dropped["only reply to its prompt"] += 1
         for (prompt, chosen, first), (_, rejected, second) in combinations(replies, 2):

@@ -1,7 +1,7 @@
 """Replies sampled for held-out prompts, and what the stakeholders' rewards make of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..data.rows import Row, Text
 from ..data.splits import prompt_lot
 from ..data.truncation import cut_prompt
 from ..records import Record
-from ..report import sample_of
+from ..report import SAMPLES, sample_of
 from ..rewards.calling import call_reward, check_finite
 from ..rewards.reference import ReferenceRewards
 from ..rewards.sources import RewardSources
@@ -22,7 +22,6 @@ from .fairness import Outcomes, shapley_weights, summarise
 from .options import EvaluationOptions
 from .policy import Policy, Tokens
 
-_SAMPLES = 4
 _NOT_FOR_REWARDS = ("prompt", "completion", "completion_ids")
 
 
@@ -77,7 +76,7 @@ class Replies:
     def samples(self, reference: "Replies") -> list[Record]:
         return [
             sample_of(self.rows[row]["prompt"], self.texts[row], reference.texts[row])
-            for row in range(0, len(self.rows), self.k)[:_SAMPLES]
+            for row in range(0, len(self.rows), self.k)[:SAMPLES]
         ]
 
 
@@ -159,12 +158,13 @@ def sample_beside_reference(trainer: Any, held_out: Dataset) -> list[Record]:
     """A few replies of a DPO trainer's model and of its reference, for its report."""
     if trainer.is_sharded:
         return []
-    options = EvaluationOptions(max_prompts=_SAMPLES, max_new_tokens=48, temperature=0.7)
+    options = EvaluationOptions(max_prompts=SAMPLES, max_new_tokens=48, temperature=0.7)
     rows, (reference, context) = choose_prompts(held_out, options), trainer.as_reference()
+    policy = Policy("", trainer.model.eval(), trainer.processing_class, trainer.packs)
     with trainer.accelerator.autocast():
-        own = Replies.sampled(Policy.of("", trainer.model.eval(), trainer.processing_class), rows, options, k=1)
+        own = Replies.sampled(policy, rows, options, k=1)
         with context:
-            earlier = Replies.sampled(Policy.of("", reference, trainer.processing_class), rows, options, k=1)
+            earlier = Replies.sampled(replace(policy, model=reference), rows, options, k=1)
     return own.samples(earlier)
 
 

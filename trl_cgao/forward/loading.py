@@ -45,6 +45,7 @@ def check_language_model(name: str, **loading: Any) -> Any:
 
 def load_language_model(name: str, **loading: Any) -> Any:
     """The model in a folder or on the hub. `loading` goes to `from_pretrained`."""
-    if (adapter := check_language_model(name, **loading)) is None:
+    if not is_adapter(name, loading.get("revision")):
         return _CLASSES[task_of(name, **loading)][0].from_pretrained(name, **loading)
+    adapter = check_language_model(name, **loading)
     return _CLASSES[adapter.task_type][1].from_pretrained(name, config=adapter, **loading)

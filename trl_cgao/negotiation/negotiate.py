@@ -113,8 +113,8 @@ def negotiate(
         if settings.weighting == "nash":
             known, claims = np.zeros(active.sum()), _NASH_FAIRNESS * claims
         else:
-            known = scaled_gains[active]
-            claims = settings.fairness_weight * claims + settings.consensus_weight * powers[active] / powers[active].sum()
+            known, own_powers = scaled_gains[active], powers[active] / powers[active].sum()
+            claims = settings.fairness_weight * claims + settings.consensus_weight * own_powers
         objective = Objective(block, known, shares[active] / shares[active].sum(), claims, settings.lookahead)
         # Below the ridge, the predicted response is mostly the ridge's own, so such a stakeholder fades to no signal.
         weights = _fade(among_active(objective.minimize()), entitlements, np.minimum(np.diag(agreement) / _RIDGE, 1))

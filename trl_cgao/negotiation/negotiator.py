@@ -43,7 +43,6 @@ class Negotiator(ABC):
         weights: (n,) the weights for the next update.
     """
 
-    _matrices: ClassVar[tuple[str, ...]]
     _telling: ClassVar[float]
 
     def __init__(self, entitlements: ArrayLike, min_gains: Any, state: State, **options: Any) -> None:
@@ -109,14 +108,17 @@ class Negotiator(ABC):
         self._add("overstatement", np.nan_to_num(self.gains - held_out))
         self._negotiate()
 
-    def restore(self, state: State, order: list[int]) -> None:
-        """Continue from another negotiator's `state`, in which stakeholder i had the index `order[i]`."""
+    def reorder(self, order: list[int]) -> None:
+        """Make stakeholder `order[i]` the i-th, before `restore`."""
+        self.entitlements, self.min_gains = self.entitlements[order], self.min_gains[order]
+
+    def restore(self, state: State) -> None:
+        """Continue from another negotiator's `state`."""
         if any(state[name].shape != value.shape for name, value in self.state.items()):
             raise ValueError(
                 "The checkpoint was trained with another `weighting`, and cannot be resumed with this one."
             )
-        for name in self.state:
-            self.state[name] = state[name][order][..., order] if name in self._matrices else state[name][order]
+        self.state = {name: state[name] for name in self.state}
         self._negotiate()
 
     @abstractmethod
@@ -156,7 +158,6 @@ class GradientNegotiator(Negotiator):
     There are two clues: a pair's gain, and how well the stakeholder's earlier labels predict its label.
     """
 
-    _matrices = ("same_step_counts", "same_step_gradients")
     _telling = 5.0
 
     def __init__(self, entitlements: ArrayLike, width: int, min_gains: Any = None, **options: Any) -> None:
@@ -184,7 +185,6 @@ class RewardNegotiator(Negotiator):
     Stakeholder i's j-th clue is the product of its pull with j's, and its i-th is its gain.
     """
 
-    _matrices = ("products", "replies", "clues")
     # Lower, since anyone with an opponent shows a signal at once.
     _telling = 4.0
 

@@ -3,9 +3,10 @@
 from .diagnosis import Diagnosis, batches_needed, diagnose
 from .findings import findings, summary
 from .page import write_page, write_report, write_sweep_page
-from .result import Result, sample_of
+from .result import SAMPLES, Result, sample_of
 
 __all__ = [
+    "SAMPLES",
     "Diagnosis",
     "Result",
     "batches_needed",

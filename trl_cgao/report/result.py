@@ -14,6 +14,8 @@ from ..records import EVALUATION_FILE, RUN_FILE, Record, read_record
 from .history import held_out_logs, kept_step, training_logs, validation_logs
 
 SECTIONS = {"replies": "Gain on held-out replies", "pairs": "Gain on held-out pairs"}
+# How many prompts a record shows with their replies.
+SAMPLES = 4
 
 
 class Interval(NamedTuple):

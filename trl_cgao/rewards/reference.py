@@ -92,9 +92,9 @@ class ReferenceRewards:
             "stand_in_scales": self._stand_in_scales,
         }
 
-    def restore(self, state: dict[str, np.ndarray], order: list[int]) -> None:
-        self._prompts = dict(zip(state["keys"].tolist(), state["prompts"][..., order], strict=True))
-        self._totals, self._stand_in_scales = state["totals"][:, order], state["stand_in_scales"][order]
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        self._prompts = dict(zip(state["keys"].tolist(), state["prompts"], strict=True))
+        self._totals, self._stand_in_scales = state["totals"], state["stand_in_scales"]
 
 
 def fill_missing(rewards: np.ndarray, group_size: int, centres: np.ndarray) -> np.ndarray:

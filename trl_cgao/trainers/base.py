@@ -11,7 +11,6 @@ from peft.helpers import disable_input_dtype_casting
 
 from ..forward import disable_attention_dropout, enable_packing, is_seq2seq, keep_4bit_layout, packing_obstacle
 from ..negotiation import nash_welfare
-from ..stakeholder import Stakeholder
 from .callbacks import EarlyStopping, GradientNoise, ProximalStep
 from .recording import RecordingTrainer
 from .resuming import ResumingTrainer
@@ -22,7 +21,6 @@ logger = logging.getLogger(__name__)
 class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
     """A mixin that goes before one of TRL's trainers."""
 
-    stakeholders: list[Stakeholder]
     _config_class: ClassVar[Any]
 
     @property
@@ -31,7 +29,7 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         # Under autocast, PEFT would copy each adapter's input to float32 only to have it cast back.
-        with disable_input_dtype_casting(self.model, active=self._packs and self.accelerator.native_amp):
+        with disable_input_dtype_casting(self.model, active=self.packs and self.accelerator.native_amp):
             return super().training_step(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -59,7 +57,7 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
         adapters = getattr(self.model, "peft_config", {}).values()
         if is_seq2seq(self.model) and any(adapter.task_type == "CAUSAL_LM" for adapter in adapters):
             raise ValueError("An adapter for an encoder-decoder model needs `task_type='SEQ_2_SEQ_LM'`.")
-        logger.info("The fast forward pass is %s.", "on" if self._packs else "off")
+        logger.info("The fast forward pass is %s.", "on" if self.packs else "off")
         self._gradient_noise = GradientNoise(self._batch_is_fresh)
         self.add_callback(self._gradient_noise)
         if self.args.l1_penalty or self.args.l2_penalty:
@@ -100,7 +98,7 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
         )
 
     @cached_property
-    def _packs(self) -> bool:
+    def packs(self) -> bool:
         """Whether the fast forward pass is on. Lazy, since TRL can run the model before `__init__` returns."""
         models = (self.model, getattr(self, "ref_model", None))
         unwrapped = [self.accelerator.unwrap_model(model) for model in models if model is not None]
@@ -133,5 +131,5 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
     def _resumable_state(self) -> dict[str, np.ndarray]:
         return {f"noise/{name}": value for name, value in self._gradient_noise.sums.items()}
 
-    def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
+    def _resume(self, state: dict[str, np.ndarray]) -> None:
         self._gradient_noise.sums = {name: state[f"noise/{name}"] for name in self._gradient_noise.sums}

@@ -37,6 +37,16 @@ class EarlyStopping(TrainerCallback):
             control.should_training_stop = True
 
 
+class FiniteGradients(TrainerCallback):
+    """Stops a run before its weights are spoilt, since their checkpoints would push the good ones out."""
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        gradients = [_local(weight.grad) for weight in model.parameters() if weight.grad is not None]
+        # In float16 the loss scaler overflows on purpose now and then, and skips that step.
+        if not args.fp16 and not nn.utils.get_total_norm(gradients).isfinite():
+            raise FloatingPointError(f"The gradient is not finite after step {state.global_step}.")
+
+
 class ProximalStep(TrainerCallback):
     """The proximal operator of l1·‖θ‖₁ + l2·‖θ‖²/2 on LoRA's matrices, after each step of the optimizer."""
 

@@ -78,6 +78,10 @@ class NegotiatingTrainer(StakeholderTrainer):
     def _resumable_state(self) -> dict[str, np.ndarray]:
         return super()._resumable_state() | self.negotiator.state
 
-    def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
-        super()._resume(state, order)
-        self.negotiator.restore(state, order)
+    def _reorder(self, order: list[int]) -> None:
+        super()._reorder(order)
+        self.negotiator.reorder(order)
+
+    def _resume(self, state: dict[str, np.ndarray]) -> None:
+        super()._resume(state)
+        self.negotiator.restore(state)

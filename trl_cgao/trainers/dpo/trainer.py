@@ -89,7 +89,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         return probe
 
     def _pack(self, inputs: dict[str, Tensor]) -> Packing | None:
-        if not self._packs or not _is_text(inputs):
+        if not self.packs or not _is_text(inputs):
             return None
         return self._pack_pairs(inputs["input_ids"], all_but_last(inputs["attention_mask"]))
 
@@ -179,9 +179,9 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
     def _resumable_state(self) -> dict[str, np.ndarray]:
         return super()._resumable_state() | {"tastes": self._meter.tastes.numpy()} | self.reference_cache.state()
 
-    def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
-        super()._resume(state, order)
-        self._meter.tastes = torch.from_numpy(state["tastes"][order])
+    def _resume(self, state: dict[str, np.ndarray]) -> None:
+        super()._resume(state)
+        self._meter.tastes = torch.from_numpy(state["tastes"])
         self.reference_cache.restore(state)
 
 

@@ -57,7 +57,7 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
             add_fused_lm_head(self.ref_model, temperature=self.temperature)
         self._finish_set_up()
         self._max_prompt_length = self._prompt_limit()
-        self._sampling = self._own_sampling() if self._packs else None
+        self._sampling = self._own_sampling() if self.packs else None
         if is_seq2seq(self.model) and (self._samples_elsewhere or self._needs_trls_head):
             raise ValueError(
                 "An encoder-decoder model supports no vLLM, `generation_kwargs`, entropy bonus or other option that "
@@ -142,7 +142,7 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
     def _forward(
         self, model: Any, statistics: bool, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **kwargs: Any
     ) -> Any:
-        if not self._packs or self._needs_trls_head or kwargs.keys() - {"fused_lm_head"}:
+        if not self.packs or self._needs_trls_head or kwargs.keys() - {"fused_lm_head"}:
             # TRL passes no positions, so left padding would shift them.
             positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
             return model(
@@ -160,7 +160,7 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
         earlier = self._buffered_inputs
         inputs = super()._prepare_inputs(generation_batch)
         chunks = self.args.steps_per_generation
-        if self._buffered_inputs is earlier or not self._packs or self.args.gradient_accumulation_steps % chunks:
+        if self._buffered_inputs is earlier or not self.packs or self.args.gradient_accumulation_steps % chunks:
             return inputs
         # TRL shuffles the rollout. Within one optimizer step that only parts the replies that could share a prompt.
         self._buffered_inputs = split_tensor_dict(self._rollout, chunks)

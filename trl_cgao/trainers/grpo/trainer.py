@@ -16,7 +16,7 @@ from trl import GRPOTrainer
 from trl.trainer.utils import nanstd
 
 from ...negotiation import RewardNegotiator
-from ...report import sample_of
+from ...report import SAMPLES, sample_of
 from ...rewards.calling import check_finite
 from ...rewards.reference import ReferenceRewards, fill_missing
 from ...rewards.sources import RewardSources, stakeholders_with_rewards
@@ -25,7 +25,6 @@ from .config import CGAOGRPOConfig
 from .rollouts import RolloutTrainer
 
 Rows = list[dict[str, Any]]
-_SAMPLES = 4
 
 
 class CGAOGRPOTrainer(RolloutTrainer):
@@ -152,7 +151,7 @@ class CGAOGRPOTrainer(RolloutTrainer):
         scores = self._own_part(self._rewards * self._signs)
         self.record_extras["samples"] = [
             sample_of(prompts[row], completions[row], rewards=self._by_name(scores[row]))
-            for row in range(0, len(prompts), self._group_size)[:_SAMPLES]
+            for row in range(0, len(prompts), self._group_size)[:SAMPLES]
         ]
 
     def _log_rewards_as_scored(self) -> None:
@@ -183,10 +182,16 @@ class CGAOGRPOTrainer(RolloutTrainer):
             state |= {f"reference/{mode}/{name}": value for name, value in reference.state().items()}
         return state | {f"median/{name}": median.calibration for name, median in self._sources.medians.items()}
 
-    def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
-        super()._resume(state, order)
+    def _reorder(self, order: list[int]) -> None:
+        super()._reorder(order)
+        self.reward_funcs: list = [self.reward_funcs[i] for i in order]
+        self.args.reward_weights = [self.args.reward_weights[i] for i in order]
+        self.reward_func_names, self._signs = self.stakeholder_names, self._signs[order]
+
+    def _resume(self, state: dict[str, np.ndarray]) -> None:
+        super()._resume(state)
         for mode, reference in self._references.items():
-            reference.restore({name: state[f"reference/{mode}/{name}"] for name in reference.state()}, order)
+            reference.restore({name: state[f"reference/{mode}/{name}"] for name in reference.state()})
         for name, median in self._sources.medians.items():
             median.calibration[:] = state[f"median/{name}"]
 

@@ -35,6 +35,11 @@ class PairTrainer(StakeholderTrainer):
             check_all_have_rows(counts, self.stakeholder_names)
             self._label_totals += [len(self.train_dataset), *(counts[name] for name in self.stakeholder_names)]
 
+    def _reorder(self, order: list[int]) -> None:
+        super()._reorder(order)
+        self.data_collator.names = self.stakeholder_names
+        self._label_totals[1:] = self._label_totals[1:][order]
+
     def _fit(self, dataset: Pairs, dataset_name: str, max_length: int | None, tokenizer: Any) -> Pairs:
         dataset, dropped = fit_pairs(dataset, max_length, tokenizer)
         if dropped:
@@ -82,8 +87,6 @@ class PairTrainer(StakeholderTrainer):
         expected = counts[0] * totals[1:] / totals[0]
         per_label = torch.where(expected > 0, torch.from_numpy(weights) / expected, 0)
         value = (losses.detach().cpu().double() @ per_label).sum() / (counts[1:] @ per_label).clamp(min=1e-30)
-        if not value.isfinite():
-            raise FloatingPointError(f"The loss is not finite after step {self.state.global_step}.")
         return per_label, value
 
     def _keep_for_evaluation(self, labels: Tensor, **more: Tensor) -> None:

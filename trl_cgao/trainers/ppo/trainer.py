@@ -26,7 +26,6 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
     """
 
     _config_class = CGAOPPOConfig
-    _has_heads = True
     _name = "PPO"
     _tag_names = ["trl", "ppo", "cgao"]
     _paper = {"title": "Proximal Policy Optimization Algorithms", "id": "1707.06347"}
@@ -137,6 +136,6 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         critic = {f"{CRITIC}/{name}": value.float().cpu().numpy() for name, value in self.critic.state_dict().items()}
         return super()._resumable_state() | critic
 
-    def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
-        super()._resume(state, order)
+    def _resume(self, state: dict[str, np.ndarray]) -> None:
+        super()._resume(state)
         self.critic.load_state_dict({name: torch.tensor(state[f"{CRITIC}/{name}"]) for name in ("weight", "bias")})

@@ -42,8 +42,12 @@ def give_each_a_head(model: Any, names: list[str], fresh: bool, in_float32: bool
     for name, parameter in model.named_parameters():
         if in_float32 and parameter.requires_grad and HEAD_NAMES & set(name.split(".")):
             parameter.data = parameter.data.float()
-    model.config.id2label = dict(enumerate(names))
-    model.config.label2id = {name: index for index, name in enumerate(names)}
+    name_heads(model.config, names)
+
+
+def name_heads(config: Any, names: list[str]) -> None:
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: index for index, name in enumerate(names)}
 
 
 def with_own_pad_token(tokenizer: Any) -> Any:

@@ -18,7 +18,7 @@ from ..pairs.labels import LABELS, find_stakeholders
 from ..pairs.preparation import Pairs, tokenize_dialogues
 from ..pairs.trainer import PairTrainer
 from .config import CGAORewardConfig
-from .heads import give_each_a_head, saving_new_layers, with_own_pad_token
+from .heads import give_each_a_head, name_heads, saving_new_layers, with_own_pad_token
 
 # The scales follow roughly the last 1,000 replies.
 _SCALE_DECAY = 0.999
@@ -35,7 +35,6 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
     """
 
     _config_class = CGAORewardConfig
-    _has_heads = True
     _tag_names = [*RewardTrainer._tag_names, "cgao"]
 
     def __init__(
@@ -106,7 +105,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         tokens = {name: value for name, value in inputs.items() if name not in (LABELS, "margin")}
-        if self._packs and tokens.keys() == {"input_ids", "attention_mask"}:
+        if self.packs and tokens.keys() == {"input_ids", "attention_mask"}:
             outputs = model(packing=self._pack_pairs(tokens["input_ids"], tokens["attention_mask"]))
         else:
             outputs = model(**tokens, use_cache=False)
@@ -169,8 +168,12 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
     def _resumable_state(self) -> dict[str, np.ndarray]:
         return super()._resumable_state() | {"score_moments": self._moments}
 
-    def _resume(self, state: dict[str, np.ndarray], order: list[int]) -> None:
-        super()._resume(state, order)
+    def _reorder(self, order: list[int]) -> None:
+        super()._reorder(order)
+        name_heads(self.model.config, self.stakeholder_names)
+
+    def _resume(self, state: dict[str, np.ndarray]) -> None:
+        super()._resume(state)
         self._moments = state["score_moments"]
         self._attach_heads()
 
