@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 import transformers
+from page import rewrite_tables
 from parts import PARTS
 from store import Store
 
@@ -24,8 +25,6 @@ def main() -> None:
     for waits in (False, True):
         store = Store(options.output_dir.resolve(), options.data_root, waits)
         results = {part: PARTS[part](store) for part in options.parts}
-    from page import rewrite_tables
-
     rewrite_tables(options.page, results)
 
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 from contest import Contest
-from learners import Weighting, dpo, grpo
+from learners import Adam, Weighting, dpo, grpo
 from scipy.optimize import brentq
 from scipy.special import log_softmax, ndtr, rel_entr, softmax
 from tastes import FEATURES, Tastes
@@ -95,10 +95,10 @@ class Bandit(Choices, Contest):
     def train(self, weighting: Weighting) -> np.ndarray:
         """(steps, `FEATURES`) the parameters after each step."""
         if self.learner == "DPO":
-            steps = dpo(self._batches, self.sizes, weighting, rate=0.01)
+            steps = dpo(self._batches, self.sizes, weighting, Adam(0.02, _STEPS))
         else:
-            rng = np.random.default_rng([self.seed, 1])
-            steps = grpo(self.features, self.tastes.rewards, weighting, 0.004, rng, self.batch // _GROUP, _GROUP)
+            rng, adam = np.random.default_rng([self.seed, 1]), Adam(0.006, _STEPS)
+            steps = grpo(self.features, self.tastes.rewards, weighting, adam, rng, self.batch // _GROUP, _GROUP)
         return np.array(list(islice(steps, _STEPS)))
 
     def logits(self, parameters: np.ndarray) -> np.ndarray:

@@ -15,24 +15,29 @@ Weighting = Negotiator | np.ndarray
 
 
 class Adam:
-    def __init__(self, rate: float) -> None:
-        self._rate, self._steps, self._mean, self._square = rate, 0, 0.0, 0.0
+    """With `steps`, the rate falls to 0 over that many, as it does by default in the trainers."""
+
+    def __init__(self, rate: float, steps: float = np.inf) -> None:
+        self._rate, self._last, self._steps, self._mean, self._square = rate, steps, 0, 0.0, 0.0
 
     def step(self, gradient: np.ndarray) -> np.ndarray:
+        rate = self._rate * (1 - self._steps / self._last)
         self._steps += 1
         self._mean, self._square = 0.9 * self._mean + 0.1 * gradient, 0.999 * self._square + 0.001 * gradient**2
         spread = np.sqrt(self._square / (1 - 0.999**self._steps))
-        return self._rate * self._mean / (1 - 0.9**self._steps) / (spread + 1e-12)
+        return rate * self._mean / (1 - 0.9**self._steps) / (spread + 1e-12)
 
 
 def dpo(
-    batches: Iterable[tuple[np.ndarray, np.ndarray]], frequencies: np.ndarray, weighting: Weighting, rate: float
+    batches: Iterable[tuple[np.ndarray, np.ndarray]], frequencies: np.ndarray, weighting: Weighting, adam: Adam
 ) -> Iterator[np.ndarray]:
-    """Args:
-    batches: Of the margins' gradients (B, width), β included, and the labels (B, n), with NaN for no opinion.
-    frequencies: (n,) the part of the pairs that each stakeholder labels.
+    """One step for each batch.
+
+    Args:
+        batches: Of the margins' gradients (B, width), β included, and the labels (B, n), with NaN for no opinion.
+        frequencies: (n,) the part of the pairs that each stakeholder labels.
     """
-    adam, parameters, tastes = Adam(rate), np.zeros(1, np.float32), np.zeros((len(frequencies), 1), np.float32)
+    parameters, tastes = np.zeros(1, np.float32), np.zeros((len(frequencies), 1), np.float32)
     for gradients, labels in batches:
         margins = (gradients @ np.broadcast_to(parameters, gradients.shape[1]))[:, None]
         pulls = np.nan_to_num(labels - expit(margins)).T @ gradients
@@ -51,16 +56,18 @@ def grpo(
     features: np.ndarray,
     score: Callable[[np.ndarray, np.random.Generator], np.ndarray],
     weighting: Weighting,
-    rate: float,
+    adam: Adam,
     rng: np.random.Generator,
     prompts: int,
     group: int,
 ) -> Iterator[np.ndarray]:
-    """Args:
-    features: (all prompts, replies, width). The reference policy is uniform.
-    score: The rewards (replies, n) for some replies' features, with variance 1 under the reference.
+    """Steps without end, each on `group` replies to some `prompts`.
+
+    Args:
+        features: (all prompts, replies, width). The reference policy is uniform.
+        score: The rewards (replies, n) for some replies' features, with variance 1 under the reference.
     """
-    adam, parameters, (reference_rng,) = Adam(rate), np.zeros(features.shape[2]), rng.spawn(1)
+    parameters, (reference_rng,) = np.zeros(features.shape[2]), rng.spawn(1)
     reference = ReferenceRewards(len(_weights(weighting)))
     while True:
         keys = np.repeat(rng.choice(len(features), prompts, replace=False), group)

@@ -47,7 +47,7 @@ def ablation(store: Store) -> Results:
     return {
         f"{learner} {LARGE_BATCH}/{setting}": [
             store.once(f"ablation/{learner}/{setting}/{seed}", variants, setting, learner, LARGE_BATCH, seed)
-            for seed in _MANY_SEEDS[:8]
+            for seed in _MANY_SEEDS[:6]
         ]
         for learner, setting in product(LEARNERS, SETTINGS)
     }
@@ -90,11 +90,11 @@ def dpo(store: Store) -> Results:
 
 
 def ppo(store: Store) -> Results:
-    """The runs for one stakeholder alone have one seed."""
+    """The runs for one stakeholder alone, and for the principle, have one seed."""
     results = []
     accuracies = store.once("ppo/reward_models", train_reward_models, store)
     for seed in _FEW_SEEDS if accuracies else ():
-        methods = [*real_ppo.METHODS, *(SOURCES if seed == 0 else ())]
+        methods = [*real_ppo.METHODS, *(["principle", *SOURCES] if seed == 0 else ())]
         trained = {name: store.once(f"ppo/{name}-{seed}", real_ppo.train, name, seed, store) for name in methods}
         if all(trained.values()) and (runs := store.once(f"ppo/judged-{seed}", real_ppo.judge, methods, seed, store)):
             results.append({method: runs[method] | {"training_gains": trained[method]} for method in methods})

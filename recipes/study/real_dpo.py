@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from contest import Contest
-from learners import Weighting, dpo
+from learners import Adam, Weighting, dpo
 from linearisation import dpo_trainer, pairs_of
 from store import Store
 
@@ -48,7 +48,7 @@ class RealPairs(Contest):
         """The linearised model's parameters."""
         batches = np.array_split(self._train, len(self._train) // _BATCH)
         gradients = ((_BETA * self.pairs.gradients[rows], self.pairs.labels[rows]) for rows in batches)
-        *_, parameters = dpo(gradients, self.sizes, weighting, rate=4e-3)
+        *_, parameters = dpo(gradients, self.sizes, weighting, Adam(4e-3))
         return parameters
 
     def measure(self, trained: np.ndarray, split: str) -> Record:

@@ -10,7 +10,7 @@ from store import Store
 from trl_cgao import CGAOPPOConfig, CGAOPPOTrainer, Principle, Stakeholder, evaluate
 from trl_cgao.records import Record
 
-METHODS = ("pooled", "uniform", "principle", "cgao")
+METHODS = ("pooled", "uniform", "cgao")
 _PRINCIPLE = Principle("The reply is helpful, harmless and well sourced.", "google/flan-t5-small")
 _SAMPLING = {"max_prompt_length": 48, "temperature": 0.7}
 _REPLY_LENGTH = 24
@@ -18,7 +18,7 @@ _PROMPTS_FOR_EACH_SOURCE = 100
 
 
 def train(method: str, seed: int, store: Store, **options: Any) -> dict[str, float]:
-    """Saves the adapter of one of `METHODS`, or of one stakeholder alone, and gives its last gains in training."""
+    """Saves the adapter for one of `METHODS`, `principle` or one stakeholder alone. Gives its last gains."""
     heads = str(store.folder / "ppo/heads")
     stakeholders = {
         "pooled": [Stakeholder("pooled", reward=str(store.folder / "ppo/pooled"))],

@@ -42,7 +42,7 @@ class TinyTrainers(Choices):
     def train(self, entitlements: np.ndarray, **options: Any) -> Record:
         rng, path = np.random.default_rng([self._seed, 1]), _Path()
         options |= {"max_steps": _STEPS, "per_device_train_batch_size": _BATCH, "seed": self._seed, "bf16": False}
-        options |= {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "activation_checkpointing": False}
+        options |= {"learning_rate": 2e-3, "activation_checkpointing": False}
         options |= {"output_dir": tempfile.gettempdir(), "save_strategy": "no", "disable_tqdm": True}
         if self._learner == "DPO":
             kind, config, rows = CGAODPOTrainer, CGAODPOConfig(**options, beta=0.25), self._pairs(rng)

@@ -1,0 +1,68 @@
+"""From runs to shares, and from those to means with intervals.
+
+A figure is an array (seeds, 1 + resamples, …): for each seed its value, and then any under resampled test prompts.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trl_cgao.intervals import standard_errors_for
+from trl_cgao.negotiation import nash_welfare
+from trl_cgao.records import Record
+
+
+@dataclass(frozen=True)
+class Runs:
+    """All methods in one setting.
+
+    Attributes:
+        same_task: Whether all seeds have the same stakeholders, whose gains alone are then averaged over the seeds.
+    """
+
+    seeds: list[Record]
+    same_task: bool = False
+
+    def metric(self, method: str, name: str) -> np.ndarray:
+        return np.array([[seed[method][name]] for seed in self.seeds if method in seed])
+
+    def gains(self, method: str) -> np.ndarray:
+        runs = [seed[method] for seed in self.seeds if method in seed]
+        return np.array([[run["gains"], *run.get("resampled", ())] for run in runs])
+
+    def shares(self, method: str, kind: str = "matched") -> np.ndarray:
+        """At equal KL, or with `gains` at equal steps. Whoever gains nothing alone has none."""
+        alone, gains = self.metric("alone", kind), self.gains(method)
+        if not self.same_task:
+            sound = self.seeds[0]["sound"]
+            return self.metric(method, kind)[..., sound] / alone[..., sound]
+        alone = alone.mean(axis=(0, 1))
+        # To first order, a gain grows with the square root of the KL.
+        gains = gains / np.sqrt(self.metric(method, "kl"))[..., None] if kind == "matched" else gains
+        return gains[..., alone > 0] / alone[alone > 0]
+
+    def worst(self, method: str, kind: str = "matched") -> np.ndarray:
+        return self.shares(method, kind).min(axis=2)
+
+    def mean(self, method: str, kind: str = "matched") -> np.ndarray:
+        return self.shares(method, kind).mean(axis=2)
+
+    def welfare(self, method: str) -> np.ndarray:
+        shares = self.shares(method)
+        return np.apply_along_axis(nash_welfare, 2, shares, np.ones(shares.shape[2]))
+
+
+def half_width(figure: np.ndarray) -> float:
+    """Of the 95% interval: Student's over the seeds, and in quadrature the bootstrap's over the test prompts."""
+    seeds = len(figure)
+    over_seeds = standard_errors_for(seeds) * figure[:, 0].std(ddof=1) / seeds**0.5 if seeds > 1 else 0
+    return float(np.hypot(over_seeds, 1.96 * figure[:, 1:].mean(axis=0).std() if figure.shape[1] > 1 else 0))
+
+
+def value_of(figure: np.ndarray) -> float:
+    return float(figure[:, 0].mean())
+
+
+def cell(figure: np.ndarray, digits: int = 2, sign: str = "") -> str:
+    value, width = round(value_of(figure), digits) + 0.0, half_width(figure)
+    return f"{value:{sign}.{digits}f}".replace("-", "−") + (f" ± {width:.{digits}f}" if width else "")
