@@ -5,7 +5,7 @@
 #   gain          +0.003 ± 0.006   -0.004 ± 0.006   +0.020 ± 0.009
 #   mean weight   0.32             0.37             0.31
 # Helpful and harmless pull almost exactly against each other, and so few pairs show no gain for both.
-# Measured once on 2 AMD EPYC cores, with local slices of the data sets, from the pretrained model.
+# Measured once with version 0.2.0 on 2 AMD EPYC cores, with local slices of the data sets, from the pretrained model.
 model_name_or_path: EleutherAI/gpt-neo-125m
 output_dir: runs/dpo-gpt-neo-125m
 
