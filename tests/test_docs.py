@@ -52,7 +52,11 @@ def test_a_script_runs_after_its_diff(page, tiny_neo, pairs):
     (diff,) = examples(page, "diff")
     script = "\n".join(line[1:] for line in diff.splitlines() if not line.startswith("-"))
     names = {"model": tiny_neo, "policy": tiny_model("gpt_neo"), "tokenizer": tiny_tokenizer(), "lora": lora()}
-    names |= {"pairs": pairs.take(8), "prompts": pairs, "reward_model": lambda completions, **_: list(map(len, completions))}
+    names |= {
+        "pairs": pairs.take(8),
+        "prompts": pairs,
+        "reward_model": lambda completions, **_: list(map(len, completions)),
+    }
     exec(script.replace("10_000", "8"), names)
     assert names["trainer"].state.global_step == names["trainer"].state.max_steps > 0
 

@@ -9,7 +9,17 @@ from datasets import Dataset
 from huggingface_hub import ModelCard
 from peft import get_peft_model_state_dict
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import build, labelled_pairs, logged, online_trainer, relative_error, share_of, update_of
+from tiny import (
+    build,
+    labelled_pairs,
+    logged,
+    lora,
+    online_trainer,
+    relative_error,
+    save_tiny_model,
+    share_of,
+    update_of,
+)
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
 from trl_cgao import RewardModel, Stakeholder
@@ -195,3 +205,42 @@ def test_a_merged_policy_trains_another_round(tiny_neo, tmp_path, method):
         trainer.save_model()
         assert (folder / "adapter_model.safetensors").exists()
         model = trainer.model.merge_and_unload()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_dropping_the_last_batch_leaves_evaluation_whole(tiny_neo, tmp_path, method):
+    trainer = trainer_for(method, tiny_neo, tmp_path, dataloader_drop_last=True, per_device_eval_batch_size=32)
+    metrics = trainer.evaluate(rows_for(method, 3, seed=1))
+    assert metrics.get("eval_cgao/pairs/a", metrics.get("eval_cgao/prompts/a")) == 3
+
+
+def test_neftune_is_as_strong_as_in_trl_and_ppo_refuses_it(tiny_neo, tmp_path):
+    assert not trainer_for("DPO", tiny_neo, tmp_path, neftune_noise_alpha=5).packs
+    with pytest.raises(ValueError, match="neftune_noise_alpha"):
+        trainer_for("PPO", tiny_neo, tmp_path, neftune_noise_alpha=5)
+
+
+def test_a_reward_adapter_without_a_task_saves_its_heads(tiny_neo, tmp_path):
+    trainer = trainer_for("Reward", tiny_neo, tmp_path, peft=lora(task_type=None, target_modules=["q_proj"]))
+    trainer.train()
+    trainer.save_model()
+    saved, live = RewardModel(tmp_path), RewardModel(trainer.model, trainer.processing_class)
+    assert relative_error(saved.score(["ab"], ["cd"]), live.score(["ab"], ["cd"])) < 1e-4
+
+
+def test_a_checkpoint_of_the_model_alone_knows_its_heads(tiny_neo, tmp_path):
+    trainer_for("Reward", tiny_neo, tmp_path, save_strategy="steps", save_steps=3, save_only_model=True).train()
+    resumed = build("Reward", tiny_neo, rows_for("Reward", 24), tmp_path, stakeholders=list("cba"), max_steps=4)
+    resumed.train(True)
+    assert RewardModel(resumed.model, resumed.processing_class).labels == list("abc")
+
+
+def test_lora_on_routed_experts_alone_is_refused(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "mixtral")
+    with pytest.raises(ValueError, match="measures gradients in trainable linear layers"):
+        trainer_for("DPO", model, tmp_path, peft=lora(target_modules=[], target_parameters=["experts.down_proj"]))
+
+
+def test_a_batch_whose_replies_are_all_masked_changes_nothing(tiny_neo, tmp_path):
+    options = {"mask_truncated_completions": True, "generation_kwargs": {"min_new_tokens": 8}, "max_steps": 1}
+    assert not update_of(online_trainer("GRPO", tiny_neo, tmp_path, [share_of("abc")], list("abcd"), **options)).any()

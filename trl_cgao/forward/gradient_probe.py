@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -26,9 +27,10 @@ class GradientProbe:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.layers = [
-            layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D) and layer.weight.requires_grad
-        ]
+        # LoRA on a bare parameter, such as that of routed experts, has linear layers that are never called.
+        idle = {layer for module in model.modules() if isinstance(module, ParamWrapper) for layer in module.modules()}
+        linear = (layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D) and layer not in idle)
+        self.layers = [layer for layer in linear if layer.weight.requires_grad]
         self._hooks: list[Any] = []
         self._random: dict[tuple[int, str], Tensor] = {}
         self._sketches: Tensor | None = None

@@ -33,12 +33,13 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
             return super().training_step(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        if eval_dataset is None or eval_dataset is self.eval_dataset or isinstance(eval_dataset, str):
-            return super().get_eval_dataloader(eval_dataset)
         # With persistent workers, transformers would answer with its cached loader for another data set.
-        return super(StakeholderTrainer, self._stand_in(quiet=False, _eval_dataloaders={})).get_eval_dataloader(
-            eval_dataset
-        )
+        is_own = eval_dataset is None or eval_dataset is self.eval_dataset or isinstance(eval_dataset, str)
+        loaders = vars(self).setdefault("_eval_dataloaders", {}) if is_own else {}
+        double = self._stand_in(quiet=False, args=copy.copy(self.args), _eval_dataloaders=loaders)
+        # Held-out figures rest on every row, whatever training does with its last batch.
+        double.args.dataloader_drop_last = False
+        return super(StakeholderTrainer, double).get_eval_dataloader(eval_dataset)
 
     def _checked_config(self, args: Any, model: Any) -> Any:
         if args is None:
@@ -108,6 +109,8 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
             return False
         if self.args.torch_compile or (self.is_sharded and (is_seq2seq(self.model) or not self.accelerator.is_fsdp2)):
             obstacle = "the model is sharded or compiled"
+        elif self.args.neftune_noise_alpha:
+            obstacle = "NEFTune scales its noise by the length of a padded row"
         else:
             obstacle = next(filter(None, map(packing_obstacle, unwrapped)), "")
         if obstacle and is_seq2seq(self.model):

@@ -30,7 +30,10 @@ class EarlyStopping(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         key = "eval_" + args.metric_for_best_model.removeprefix("eval_")
         best, waited = -math.inf, 0
-        for value in {entry["step"]: entry[key] for entry in state.log_history if key in entry}.values():
+        # An evaluation at step 0 has no checkpoint to go back to.
+        for value in {
+            entry["step"]: entry[key] for entry in state.log_history if key in entry and entry["step"]
+        }.values():
             score = value if args.greater_is_better else -value
             best, waited = (score, 0) if score > best + args.early_stopping_threshold else (best, waited + 1)
         if waited >= args.early_stopping_patience and self._may_stop():

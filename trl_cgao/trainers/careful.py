@@ -48,12 +48,18 @@ class CarefulTrainer(Trainer):
             # Or one that is being written over would look whole all along.
             (folder / LAST_FILE).unlink(missing_ok=True)
         try:
+            if self.args.should_save:
+                folder.mkdir(parents=True, exist_ok=True)
+                self._save_own_state(folder)
             super()._save_checkpoint(model, trial)
         except Exception as error:
             # For a full disk, torch reports only an "unexpected pos".
             free = shutil.disk_usage(folder.parent).free
             error.add_note(f"{folder} was not saved. Its disk has {free:,} bytes free.")
             raise
+
+    def _save_own_state(self, checkpoint: Path) -> None:
+        """Add whatever else a checkpoint needs."""
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         # transformers saves the config beside the model, and uploads it too.

@@ -1,10 +1,14 @@
 """What all our configs add to TRL's."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from ..checks import check_range, option
 from ..hardware import has_accelerator, has_fast_bfloat16, tune_cpu
+
+# transformers minimises only a metric whose name ends in "loss".
+_LOWER_IS_BETTER = "cgao/(loss|calibration_error|gain_error)/"
 
 
 @dataclass
@@ -27,6 +31,8 @@ class SharedOptions:
     def _settle_shared_options(self: Any) -> None:
         """To be called before TRL's `__post_init__`."""
         pick_hardware(self)
+        if self.greater_is_better is None and re.search(_LOWER_IS_BETTER, self.metric_for_best_model or ""):
+            self.greater_is_better = False
         for name in ("early_stopping_threshold", "l1_penalty", "l2_penalty"):
             check_range(name, getattr(self, name))
         if self.early_stopping_patience is None:

@@ -42,12 +42,10 @@ class ResumingTrainer(CarefulTrainer):
         if saved := self._saved_state(checkpoint):
             self._reorder([self.stakeholder_names.index(name) for name in saved[1]])
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.should_save:
-            metadata = {"format_version": str(STATE_VERSION), "stakeholders": json.dumps(self.stakeholder_names)}
-            state = {name: np.ascontiguousarray(value) for name, value in self._resumable_state().items()}
-            save_file(state, Path(output_dir, STATE_FILE), metadata)
+    def _save_own_state(self, checkpoint: Path) -> None:
+        metadata = {"format_version": str(STATE_VERSION), "stakeholders": json.dumps(self.stakeholder_names)}
+        state = {name: np.ascontiguousarray(value) for name, value in self._resumable_state().items()}
+        save_file(state, checkpoint / STATE_FILE, metadata)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)

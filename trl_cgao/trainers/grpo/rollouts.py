@@ -50,11 +50,7 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
         if self.is_sharded:
             raise ValueError("PPO and GRPO need whole weights in each process. Use DDP, or DeepSpeed up to stage 2.")
         if self.ref_model is None and not is_peft_model(self.model):
-            self.ref_model = copy.deepcopy(self.model).requires_grad_(False).eval().to(self.accelerator.device)
-            # Methods that TRL patched in would still run the original's weights.
-            for module in self.ref_model.modules():
-                module.__dict__.pop("forward", None)
-            add_fused_lm_head(self.ref_model, temperature=self.temperature)
+            self.ref_model = self._frozen_copy()
         self._finish_set_up()
         self._max_prompt_length = self._prompt_limit()
         self._sampling = self._own_sampling() if self.packs else None
@@ -64,6 +60,16 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
                 "needs TRL's own sampling or output layer."
             )
         self.add_callback(_SaveBetweenRollouts())
+
+    def _frozen_copy(self) -> Any:
+        model = copy.deepcopy(self.model).requires_grad_(False).eval().to(self.accelerator.device)
+        # Methods that TRL patched in would still run the original's weights.
+        for module in model.modules():
+            module.__dict__.pop("forward", None)
+        if casts := self.args.cast_lm_head_to_fp32:
+            model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
+        add_fused_lm_head(model, temperature=self.temperature, cast_lm_head_to_fp32=casts)
+        return model
 
     @property
     def _samples_elsewhere(self) -> bool:
@@ -142,14 +148,16 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
     def _forward(
         self, model: Any, statistics: bool, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **kwargs: Any
     ) -> Any:
-        if not self.packs or self._needs_trls_head or kwargs.keys() - {"fused_lm_head"}:
+        # Of prompts of one token whose replies are all masked, there would be nothing to pack.
+        keep = all_but_last(attention_mask)
+        if not self.packs or self._needs_trls_head or kwargs.keys() - {"fused_lm_head"} or not keep.any():
             # TRL passes no positions, so left padding would shift them.
             positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
             return model(
                 input_ids=input_ids, attention_mask=attention_mask, position_ids=positions, labels=labels, **kwargs
             )
         prompts = input_ids.masked_fill((attention_mask == 0) | (labels != -100), -1).tolist()
-        packing = Packing.from_padded(input_ids, all_but_last(attention_mask), group_equal(prompts))
+        packing = Packing.from_padded(input_ids, keep, group_equal(prompts))
         return model(packing=packing, labels=labels, statistics=statistics, temperature=self.temperature)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -96,7 +96,8 @@ def check_all_have_rows(counts: Counter[str], names: list[str]) -> None:
 def _check_rows(dataset: Dataset | IterableDataset, name: str, names: list[str]) -> Counter[str]:
     if (first := next(iter(dataset), None)) is None:
         raise ValueError(f"`{name}` is empty.")
-    if missing := [column for column in ("chosen", "rejected") if not {column, f"{column}_ids"} & first.keys()]:
+    columns = {column.removesuffix("_ids").removesuffix("_input") for column in first}
+    if missing := [column for column in ("chosen", "rejected") if column not in columns]:
         raise ValueError(f"`{name}` has no column `{missing[0]}`, only {list(first)}.")
     if "prompt" not in first:
         check_prompt_is_not_misnamed(first, first.get("chosen"))

@@ -15,6 +15,7 @@ _REFUSED = {
     "mask_truncated_completions": "the critic needs every reply, so set `missing_eos_penalty`",
     "off_policy_mask_threshold": "it needs one advantage for each reply",
     "importance_sampling_level": "PPO clips the ratio of each token",
+    "neftune_noise_alpha": "its noise would move the ratio before any update",
     "loss_type": "PPO has its own clipped loss",
     **dict.fromkeys(["sapo_temperature_neg", "sapo_temperature_pos"], "PPO has its own clipped loss"),
     **dict.fromkeys(

@@ -40,7 +40,7 @@ def add_critic(model: nn.Module, n: int) -> nn.Linear:
 def _leave_out_critic(model: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
     """A saved or merged model is the policy alone. Checkpoints hold the critic in their own state."""
     for name in ("weight", "bias"):
-        del state[f"{prefix}{CRITIC}.{name}"]
+        state.pop(f"{prefix}{CRITIC}.{name}", None)
 
 
 def _keep_if_missing(heads: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

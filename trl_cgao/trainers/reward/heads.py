@@ -64,9 +64,10 @@ def with_own_pad_token(tokenizer: Any) -> Any:
 
 
 def saving_new_layers(peft_config: Any) -> Any:
-    """PEFT trains and saves only `score` and `classifier`, but some classifiers have more layers that start random."""
-    if getattr(peft_config, "task_type", None) != "SEQ_CLS":
+    """PEFT trains and saves `score` and `classifier`, and only if told the task. Some have more new layers too."""
+    if peft_config is None or peft_config.task_type not in (None, "SEQ_CLS"):
         return peft_config
     changed = copy.copy(peft_config)
+    changed.task_type = "SEQ_CLS"
     changed.modules_to_save = [*(peft_config.modules_to_save or ()), "classification_head", "pooler"]
     return changed
