@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from trl_cgao import load_preferences, split_by_prompt
 from trl_cgao.cli.data_options import DataOptions
 from trl_cgao.data import read_preferences
+from trl_cgao.data.prompts import read_prompts
 from trl_cgao.data.truncation import truncate
 
 # Texts that a reader which guesses types would change.
@@ -198,6 +199,7 @@ def test_flattened_preferences(save):
         ("a.jsonl", [ROWS[0] | {"stakeholder": None, "preferences": {"a": 3}}], "line 1: .*between 0 and 1"),
         ("a.jsonl", [ROWS[0] | {"preferences": {"b": 1}}], "either `stakeholder` or `preferences`"),
         ("a.jsonl", [ROWS[0], ROWS[1] | {"stakeholder": None, "preferences": {"b": 1, "B": 0}}], "line 2: .*case"),
+        ("a.jsonl", [ROWS[0] | {"stakeholder": None, "preferences": {"b": 1, "b ": 0}}], "line 1: .*twice"),
         ("a.jsonl", "[" * 10**5, "a.jsonl cannot be read"),
         ("a.csv", 'prompt,chosen,rejected\np,c,r\np,"c,r\np,c,r\n', "line 3: unexpected end"),
         ("a.csv", "prompt,Chosen,CHOSEN,rejected\np,c,d,r\n", "line 2: `chosen` could be any"),
@@ -263,7 +265,7 @@ def test_published_counts_of_the_real_data(real_data):
 
 
 def test_letter_case_does_not_split_a_stakeholder(save):
-    rows = [ROWS[0] | {"stakeholder": name} for name in ("ÉDITEUR ", "Éditeur", "b", "Éditeur")]
+    rows = [ROWS[0] | {"stakeholder": name} for name in ("E\u0301DITEUR ", "Éditeur", "b", "Éditeur")]
     file = save("a.csv", table(rows))
     assert load_preferences(file)["stakeholder"] == ["Éditeur", "Éditeur", "b", "Éditeur"]
     recipe = DataOptions(str(file), stakeholders="{éditeur: 1, B: 2}", validation_fraction=0, test_fraction=0)
@@ -280,3 +282,9 @@ def test_input_past_a_limit_is_refused_at_its_row(save):
     for name, content, line in (("a.jsonl", long, 1), ("a.csv", table(long), 2)):
         with pytest.raises(ValueError, match=f"line {line}: .*limit"):
             load_preferences(save(name, content))
+
+
+def test_a_header_is_found_below_a_title_with_a_comma_and_skipped_where_it_recurs(save):
+    joined = f"Survey, March 2024\n{table(ROWS[:1])}\ufeff{table(ROWS[1:])}"
+    assert load_preferences(save("a.csv", joined)).to_list() == ROWS
+    assert read_prompts(save("b.csv", 'prompt\n"Hi, you"\n'))[0] == [{"prompt": "Hi, you"}]

@@ -14,7 +14,7 @@ from tiny import ADAM, build, labelled_pairs, online_trainer, share_of, trainabl
 
 from trl_cgao import Stakeholder
 from trl_cgao.checkpoints import is_whole, last_whole_checkpoint
-from trl_cgao.cli import main
+from trl_cgao.cli import dpo, main
 
 COMMANDS = ["sft", "dpo", "reward", "grpo", "ppo"]
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4} | ADAM
@@ -36,7 +36,7 @@ def in_a_process():
 @pytest.fixture
 def command_line(tiny_neo, tmp_path):
     Dataset.from_list(labelled_pairs(96)).to_json(tmp_path / "pairs.jsonl")
-    (tmp_path / "rewards.py").write_text(
+    (tmp_path / "my rewards.py").write_text(
         "def count(letter):\n    return lambda completions, **_: [text.count(letter) for text in completions]\n"
         "a, b = count('a'), count('b')\n"
     )
@@ -52,7 +52,7 @@ def command_line(tiny_neo, tmp_path):
             "activation_checkpointing": False,
         }
         if command in ("grpo", "ppo"):
-            rewards = {name: {"function": f"{tmp_path / 'rewards.py'}:{name}"} for name in "ab"}
+            rewards = {name: {"function": f"{tmp_path / 'my rewards.py'}:{name}"} for name in "ab"}
             options |= {"stakeholders": json.dumps(rewards), "num_generations": 4}
             options |= (
                 {"response_length": 16, "num_ppo_epochs": 2} if command == "ppo" else {"max_completion_length": 16}
@@ -98,6 +98,41 @@ def test_resuming_another_run_does_not_overwrite_a_finished_one(command_line, tm
     with pytest.raises(SystemExit):
         main(command_line("dpo", "second", resume_from_checkpoint=tmp_path / "first/checkpoint-2"))
     assert "already holds a trained model" in capsys.readouterr().err
+
+
+def test_a_command_that_resumes_by_name_can_itself_be_repeated(command_line, in_a_process, tmp_path):
+    main(command_line("dpo", "out", max_steps=4, save_total_limit=9))
+    start, kept = tmp_path / "out/checkpoint-2", outcome(tmp_path / "out")[0]
+    main(command_line("dpo", "unbroken", resume_from_checkpoint=start))
+    argv = command_line("dpo", "out", resume_from_checkpoint=start)
+    assert in_a_process(faults.out_of_space, argv, "checkpoint-6/trainer_state.json") == 1
+    assert not start.exists()
+    main(argv)
+    assert outcome(tmp_path / "out") == outcome(tmp_path / "unbroken")
+    assert [file.read_bytes() for file in tmp_path.glob("out/_superseded-*/checkpoint-4/adapter_model.*")] == [kept]
+
+
+def test_a_run_that_stopped_early_stays_stopped(command_line, in_a_process, tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "early_stopping_patience": 1, "early_stopping_threshold": 1e9}
+    options |= {"metric_for_best_model": "num_tokens", "save_total_limit": 9}
+    in_a_process(faults.out_of_space, argv := command_line("dpo", "out", **options), "out/adapter_config.json")
+    main(argv)
+    assert json.loads((tmp_path / "out/cgao_run.json").read_text())["step"] == 2
+
+
+def test_a_run_that_finished_while_another_was_starting_is_kept(command_line):
+    late = dpo.prepare(command_line("dpo", "out", max_steps=1)[1:])
+    main(command_line("dpo", "out", max_steps=2))
+    with pytest.raises(SystemExit, match="Another run wrote"):
+        late()
+
+
+def test_a_changed_reward_file_makes_another_command(command_line, in_a_process, tmp_path, capsys):
+    in_a_process(faults.out_of_space, argv := command_line("grpo", "out"), "checkpoint-4/trainer_state.json")
+    (tmp_path / "my rewards.py").write_text((tmp_path / "my rewards.py").read_text().replace("'b'", "'c'"))
+    with pytest.raises(SystemExit):
+        main(argv)
+    assert "would not repeat exactly" in capsys.readouterr().err
 
 
 def trainer_for(method, model, folder, names="abc", **options):

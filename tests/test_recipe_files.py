@@ -53,6 +53,9 @@ def test_a_recipe_as_saved_gives_the_options_of_the_clean_one(tmp_path, clean, s
         ("Max-Steps: 5", "line 8: `max_steps` is given twice"),
         ("seed: 1.5", "line 8: `seed` must be a whole number"),
         ("max_length: 1,024", "line 8: `max_length` must be a number"),
+        ("seed: 10.000", "line 8: `seed` must be a whole number"),
+        ("beta: false", "line 8: `beta` must be a number"),
+        ("data: a.csv\ndataset_name: b.csv", "line 9: .*given twice"),
         ("beta:", "line 8: `beta` needs a value"),
         ("bf16: maybe", "line 8: .*maybe"),
         ("betta: 1", "line 8: There is no option `betta`. Did you mean `beta`"),
@@ -73,3 +76,11 @@ def test_utf_16_anchors_and_env_work(tmp_path, monkeypatch):
     stakeholders, *_ = options_of(tmp_path, text, "utf-16")
     assert [(s.entitlement, s.min_gain) for s in stakeholders] == [(2, 0.1), (2, 0)]
     assert os.environ["CGAO_EXAMPLE"] == "1"
+
+
+def test_null_infinity_and_numbered_keys_keep_their_meaning(tmp_path):
+    text = "max_length: null\nrun_name:\nmax_grad_norm: .inf\nmodel_init_kwargs: {max_memory: {0: 1GB}}\n"
+    stakeholders, _, args = options_of(tmp_path, text + "stakeholders: {2024: 1, 007: 1}")
+    assert (args["max_length"], args["run_name"], args["max_grad_norm"]) == (None, None, float("inf"))
+    assert args["model_init_kwargs"] == {"max_memory": {0: "1GB"}}
+    assert [stakeholder.name for stakeholder in stakeholders] == ["2024", "007"]

@@ -16,10 +16,15 @@ def is_whole(checkpoint: str | os.PathLike) -> bool:
     return True
 
 
+def step_of(checkpoint: str | os.PathLike) -> int:
+    """0 for a folder that is not named after its step."""
+    step = Path(checkpoint).name.removeprefix("checkpoint-")
+    return int(step) if step.isdigit() else 0
+
+
 def last_whole_checkpoint(output_dir: str | os.PathLike) -> str | None:
-    folders = Path(output_dir).glob("checkpoint-*")
-    steps = {int(step): folder for folder in folders if (step := folder.name.removeprefix("checkpoint-")).isdigit()}
-    return next((str(steps[step]) for step in sorted(steps, reverse=True) if is_whole(steps[step])), None)
+    newest_first = sorted(filter(step_of, Path(output_dir).glob("checkpoint-*")), key=step_of, reverse=True)
+    return next(map(str, filter(is_whole, newest_first)), None)
 
 
 def find_checkpoint(output_dir: str, given: str | os.PathLike | bool | None) -> str | None:

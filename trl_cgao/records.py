@@ -11,6 +11,8 @@ RUN_FILE = "cgao_run.json"
 EVALUATION_FILE = "cgao_evaluation.json"
 SWEEP_FILE = "cgao_sweep.json"
 REPORT_FILE = "cgao_report.html"
+# How many prompts a record shows with their replies.
+SAMPLES = 4
 
 Record = dict[str, Any]
 
@@ -54,3 +56,15 @@ def write_whole(text: str, file: str | os.PathLike) -> None:
     unfinished.parent.mkdir(parents=True, exist_ok=True)
     unfinished.write_text(text, encoding="utf-8")
     unfinished.replace(file)
+
+
+def sample_of(prompt: Any, reply: Any, reference_reply: Any = None, **more: Any) -> Record:
+    """A prompt and its replies, each text or messages, as a record shows them."""
+    if not isinstance(prompt, str):
+        prompt = "\n\n".join(f"{turn['role']}: {turn.get('content')}" for turn in prompt)
+    replies = {
+        key: text if isinstance(text, str) else "\n\n".join(str(turn.get("content")) for turn in text)
+        for key, text in {"reply": reply, "reference_reply": reference_reply}.items()
+        if text is not None
+    }
+    return {"prompt": prompt, **replies, **more}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 import transformers
+from filelock import FileLock
 from page import rewrite_tables
 from parts import PARTS
 from store import Store
@@ -25,7 +26,8 @@ def main() -> None:
     for waits in (False, True):
         store = Store(options.output_dir.resolve(), options.data_root, waits)
         results = {part: PARTS[part](store) for part in options.parts}
-    rewrite_tables(options.page, results)
+    with FileLock(options.output_dir / "page.lock"):
+        rewrite_tables(options.page, results)
 
 
 main()

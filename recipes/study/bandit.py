@@ -1,9 +1,6 @@
 """The simulation: a policy that picks one of a few replies to each prompt, so that gains and KL are exact."""
 
-from bisect import bisect_left
-from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
 from unittest.mock import patch
 
 import numpy as np
@@ -50,15 +47,14 @@ class Choices:
         policy = softmax(self.logits(parameters), axis=1)
         return rel_entr(policy, softmax(self.reference, axis=1)).sum() / len(policy)
 
-    def at_budget(self, path: np.ndarray) -> np.ndarray:
-        """The step that reaches `KL_BUDGET`, or else the last, scaled to meet it exactly."""
-        parameters = path[min(bisect_left(path, KL_BUDGET, key=self.kl), len(path) - 1)]
+    def at_budget(self, parameters: np.ndarray) -> np.ndarray:
+        """The same change to the policy, scaled so that its KL is `KL_BUDGET`."""
         return parameters * brentq(lambda scale: self.kl(scale * parameters) - KL_BUDGET, 0, 1000, rtol=1e-4)
 
-    def measure(self, path: np.ndarray, split: str = "test") -> Record:
+    def measure(self, trained: np.ndarray, split: str = "test") -> Record:
         """Gains are expectations, so no split is needed."""
-        matched = self.at_budget(path)
-        return {"gains": self.gains(path[-1]), "matched": self.gains(matched)} | self._paper_metrics(matched)
+        matched = self.at_budget(trained)
+        return {"gains": self.gains(trained), "matched": self.gains(matched)} | self._paper_metrics(matched)
 
     def _paper_metrics(self, parameters: np.ndarray) -> dict[str, float]:
         """As `evaluate` computes them, from 16 replies to each of 32 prompts, and without the rewards' noise."""
@@ -93,13 +89,10 @@ class Bandit(Choices, Contest):
         self._votes = 2 * ndtr(self._pairs @ self.tastes.directions.T / (2**0.5 * self.tastes.noise + 1e-9)) - 1
 
     def train(self, weighting: Weighting) -> np.ndarray:
-        """(steps, `FEATURES`) the parameters after each step."""
         if self.learner == "DPO":
-            steps = dpo(self._batches, self.sizes, weighting, Adam(0.02, _STEPS))
-        else:
-            rng, adam = np.random.default_rng([self.seed, 1]), Adam(0.006, _STEPS)
-            steps = grpo(self.features, self.tastes.rewards, weighting, adam, rng, self.batch // _GROUP, _GROUP)
-        return np.array(list(islice(steps, _STEPS)))
+            return dpo(self._batches, self.sizes, weighting, Adam(0.02, _STEPS))
+        rng, adam = np.random.default_rng([self.seed, 1]), Adam(0.006, _STEPS)
+        return grpo(self.features, self.tastes.rewards, weighting, adam, rng, _STEPS, self.batch // _GROUP, _GROUP)
 
     def logits(self, parameters: np.ndarray) -> np.ndarray:
         return self.features @ parameters
@@ -117,21 +110,20 @@ class Bandit(Choices, Contest):
         directions, weights = self.tastes.directions[self.sound], np.zeros(self.tastes.n)
         powers = bargaining_powers(directions @ directions.T + 1e-3 * np.eye(len(directions)), np.ones(len(directions)))
         weights[self.sound] = powers / np.linalg.norm(directions, axis=1) + 0.01 / len(directions)
-        best = self.search(self.train, weights / weights.sum(), _TRIALS_IN_HINDSIGHT)
-        return super().rivals(tuned) | {"hindsight": self.measure(best), "sound": self.sound}
+        best = self.measure(self.search(self.train, weights / weights.sum(), _TRIALS_IN_HINDSIGHT))
+        rivals = super().rivals(tuned)
+        best = max(best, rivals["sweep"], key=lambda run: (run["matched"] / self._attainable)[self.sound].min())
+        return rivals | {"hindsight": best, "sound": self.sound}
 
     @cached_property
     def _attainable(self) -> np.ndarray:
-        return np.array([self.gains(self.at_budget(path))[i] or 1 for i, path in enumerate(self.alone)])
+        return np.array([self.gains(self.at_budget(trained))[i] or 1 for i, trained in enumerate(self.alone)])
 
     @cached_property
     def _batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return list(islice(self._draw_batches(np.random.default_rng([self.seed, 1])), _STEPS))
-
-    def _draw_batches(self, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        while True:
-            differences = self._differences(self.batch // 4 * self.tastes.n, rng)
-            yield _BETA * differences, self.tastes.labels(differences, rng)
+        rng = np.random.default_rng([self.seed, 1])
+        drawn = (self._differences(self.batch // 4 * self.tastes.n, rng) for _ in range(_STEPS))
+        return [(_BETA * differences, self.tastes.labels(differences, rng)) for differences in drawn]
 
     def _differences(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """The features of one reply less those of another to the same prompt, for `size` pairs."""

@@ -25,11 +25,14 @@ class Contest:
     sound: np.ndarray
 
     def train(self, weighting: Weighting) -> np.ndarray:
-        """Something whose weighted mean over runs is their soup."""
+        """The parameters, whose weighted mean over runs is their soup."""
         raise NotImplementedError
 
     def measure(self, trained: np.ndarray, split: str) -> Record:
-        """`gains` at equal steps, `matched` gains at equal KL, and any other metrics."""
+        """`gains` at equal steps, `matched` gains at equal KL, and any other metrics.
+
+        Gains are (n,), or (1 + resamples, n) with those under resampled prompts.
+        """
         raise NotImplementedError
 
     def shares(self, trained: np.ndarray) -> np.ndarray:
@@ -58,9 +61,7 @@ class Contest:
         return {name: self.measure(result, "test") for name, result in trained.items()} | {"alone": self.attainable()}
 
     def attainable(self, split: str = "test") -> Record:
-        """What each stakeholder gains when it is trained for alone."""
-        results = [self.measure(trained, split) for trained in self.alone]
-        return {key: [own[key][i] for i, own in enumerate(results)] for key in ("gains", "matched")}
+        return own_gains([self.measure(trained, split) for trained in self.alone])
 
     def search(self, train: Callable[[np.ndarray], np.ndarray], weights: np.ndarray, trials: int) -> np.ndarray:
         """The fairest of several runs with fixed weights. After each, whoever fared worse gets more."""
@@ -73,6 +74,14 @@ class Contest:
             factors[self.sound] = np.exp(-step * (shares - np.average(shares, weights=weights[self.sound])))
             weights = weights * factors / (weights @ factors)
         return max(runs, key=lambda run: run[0])[1]
+
+
+def own_gains(alone: list[Record]) -> Record:
+    """What each stakeholder gains in the run that is for it alone."""
+    return {
+        kind: np.stack([np.asarray(run[kind])[..., i] for i, run in enumerate(alone)], axis=-1)
+        for kind in ("gains", "matched")
+    }
 
 
 def tune(contests: list[Contest]) -> dict[str, dict]:

@@ -26,29 +26,28 @@ class Runs:
     def metric(self, method: str, name: str) -> np.ndarray:
         return np.array([[seed[method][name]] for seed in self.seeds if method in seed])
 
-    def gains(self, method: str) -> np.ndarray:
-        runs = [seed[method] for seed in self.seeds if method in seed]
-        return np.array([[run["gains"], *run.get("resampled", ())] for run in runs])
+    def gains(self, method: str, kind: str = "gains") -> np.ndarray:
+        return np.array([np.atleast_2d(seed[method][kind]) for seed in self.seeds if method in seed])
 
     def shares(self, method: str, kind: str = "matched") -> np.ndarray:
         """At equal KL, or with `gains` at equal steps. Whoever gains nothing alone has none."""
-        alone, gains = self.metric("alone", kind), self.gains(method)
-        if not self.same_task:
-            sound = self.seeds[0]["sound"]
-            return self.metric(method, kind)[..., sound] / alone[..., sound]
-        alone = alone.mean(axis=(0, 1))
-        # To first order, a gain grows with the square root of the KL.
-        gains = gains / np.sqrt(self.metric(method, "kl"))[..., None] if kind == "matched" else gains
-        return gains[..., alone > 0] / alone[alone > 0]
+        gains, alone = self.gains(method, kind), self.gains("alone", kind)[:, :1]
+        alone = alone.mean(axis=0, keepdims=True) if self.same_task else alone
+        has_share = alone[0, 0] > 0 if self.same_task else self.seeds[0]["sound"]
+        return gains[..., has_share] / alone[..., has_share]
 
     def worst(self, method: str, kind: str = "matched") -> np.ndarray:
-        return self.shares(method, kind).min(axis=2)
+        """On one task, that of whoever is worst off over all seeds, since the lowest of noisy figures is too low."""
+        shares = self.shares(method, kind)
+        ranked = shares.mean(axis=0, keepdims=True) if self.same_task else shares
+        return np.take_along_axis(shares, ranked.argmin(axis=2, keepdims=True), axis=2)[..., 0]
 
     def mean(self, method: str, kind: str = "matched") -> np.ndarray:
         return self.shares(method, kind).mean(axis=2)
 
     def welfare(self, method: str) -> np.ndarray:
         shares = self.shares(method)
+        shares = shares.mean(axis=0, keepdims=True) if self.same_task else shares
         return np.apply_along_axis(nash_welfare, 2, shares, np.ones(shares.shape[2]))
 
 

@@ -1,9 +1,9 @@
 """DPO and GRPO for a log-linear policy, in NumPy, with the trainers' own negotiators.
 
-Each yields the parameters after every step. `weighting` is a negotiator, or fixed weights.
+Each gives its last parameters. `weighting` is a negotiator, or fixed weights.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -30,7 +30,7 @@ class Adam:
 
 def dpo(
     batches: Iterable[tuple[np.ndarray, np.ndarray]], frequencies: np.ndarray, weighting: Weighting, adam: Adam
-) -> Iterator[np.ndarray]:
+) -> np.ndarray:
     """One step for each batch.
 
     Args:
@@ -49,7 +49,7 @@ def dpo(
             tastes = tastes + votes.T @ directions
             clues = sum_clues(np.stack([gains, predicted], axis=2))
             weighting.update(Measurement((~np.isnan(labels)).sum(axis=0), gains.sum(axis=0), pulls, clues))
-        yield parameters
+    return parameters
 
 
 def grpo(
@@ -58,10 +58,11 @@ def grpo(
     weighting: Weighting,
     adam: Adam,
     rng: np.random.Generator,
+    steps: int,
     prompts: int,
     group: int,
-) -> Iterator[np.ndarray]:
-    """Steps without end, each on `group` replies to some `prompts`.
+) -> np.ndarray:
+    """Each step has `group` replies to some `prompts`.
 
     Args:
         features: (all prompts, replies, width). The reference policy is uniform.
@@ -69,7 +70,7 @@ def grpo(
     """
     parameters, (reference_rng,) = np.zeros(features.shape[2]), rng.spawn(1)
     reference = ReferenceRewards(len(_weights(weighting)))
-    while True:
+    for _ in range(steps):
         keys = np.repeat(rng.choice(len(features), prompts, replace=False), group)
         policy = softmax(features[keys] @ parameters, axis=1)
         drawn = features[keys, (policy.cumsum(axis=1) > rng.random((len(keys), 1))).argmax(axis=1)]
@@ -82,7 +83,7 @@ def grpo(
                 replies = reference_rng.integers(features.shape[1], size=len(unsettled))
                 reference.add(unsettled, score(features[unsettled, replies], reference_rng))
             weighting.update(reference.measure(keys.tolist(), rewards, group, weighting.state["samples"]))
-        yield parameters
+    return parameters
 
 
 def _weights(weighting: Weighting) -> np.ndarray:

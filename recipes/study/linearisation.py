@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from store import Store
 
 from trl_cgao import CGAODPOConfig, CGAODPOTrainer
 from trl_cgao.data.load import as_dataset
+from trl_cgao.data.rows import ASSISTANT
 from trl_cgao.data.splits import prompt_hashes
 from trl_cgao.forward import GradientProbe
 from trl_cgao.trainers.dpo.reference_cache import ReferenceCache
@@ -49,8 +51,12 @@ def pairs_of(corpus: str, store: Store) -> Pairs:
     saved, reference = torch.load(file, mmap=True), ReferenceCache(None)
     reference.restore(saved["reference"])
     rows = Dataset.from_list(saved["rows"])
-    arrays = saved["gradients"].numpy(), saved["labels"].numpy(), np.array(prompt_hashes(rows))
-    return Pairs(rows, saved["names"], *arrays, np.array(list(map(is_test, rows))), saved["trunk"], reference)
+    labels, tests = saved["labels"].numpy().copy(), np.array(list(map(is_test, rows)))
+    # HH-RLHF holds some dialogues at several lengths, so a test pair can be part of a training prompt.
+    openings = np.array([prompt.partition(ASSISTANT)[0] for prompt in rows["prompt"]], dtype=object)
+    labels[tests & np.isin(openings, openings[~tests])] = np.nan
+    arrays = saved["gradients"].numpy(), labels, np.array(prompt_hashes(rows)), tests
+    return Pairs(rows, saved["names"], *arrays, saved["trunk"], reference)
 
 
 def dpo_trainer(rows: Dataset, stakeholders: list[str], trunk: dict, **options: object) -> CGAODPOTrainer:
@@ -62,7 +68,7 @@ def dpo_trainer(rows: Dataset, stakeholders: list[str], trunk: dict, **options: 
     return trainer
 
 
-def _linearise(corpus: str, store: Store, file: object) -> None:
+def _linearise(corpus: str, store: Store, file: Path) -> None:
     sources = SOURCES if corpus == "assistant" else [corpus]
     rows = [row for name in sources for row in rows_of(name, store.data_root)[:_MOST_ROWS]]
     names, trunk = list(dict.fromkeys(name for row in rows for name in row["preferences"])), {}

@@ -12,11 +12,11 @@ from trl_cgao import CGAODPOConfig
 from trl_cgao.negotiation import GradientNegotiator, NegotiationOptions, Negotiator, RewardNegotiator
 from trl_cgao.negotiation.objective import Objective
 
-# Every rival that has something to tune gets this many tries. CGAO gets none.
+# Every rival that has something to tune gets this many tries in each setting. CGAO keeps its defaults.
 TRIALS = 5
 GRIDS = {
-    "worst_group": [{"weighting": "worst_group", "worst_group_rate": rate} for rate in (0.01, 0.03, 0.1, 0.3, 1)],
-    "nash": [{"weighting": "nash", "decay": decay} for decay in (0.7, 0.9, 0.95, 0.98, 0.995)],
+    "worst_group": [{"weighting": "worst_group", "worst_group_rate": rate} for rate in (0.01, 0.1, 1, 10, 100)],
+    "nash": [{"weighting": "nash", "decay": decay} for decay in (0.7, 0.9, 0.97, 0.995, 1)],
 }
 ABLATIONS = {
     "without Shapley": {},

@@ -6,7 +6,7 @@ from itertools import product
 import real_dpo
 import real_ppo
 from bandit import Bandit
-from contest import tune
+from contest import own_gains, tune
 from methods import ABLATIONS, ALTERNATIVES
 from real_data import SOURCES
 from real_dpo import RealPairs
@@ -82,10 +82,11 @@ def dpo(store: Store) -> Results:
         runs = {key: store.once(f"{name}-{key}", pairs.run_trainer, **options) for key, options in methods.items()}
         if seed == 0:
             alone = [store.once(f"{name}-{own}", pairs.run_trainer_alone, own) for own in pairs.pairs.names]
-            if all(alone):
-                runs["alone"] = {key: [run[key][i] for i, run in enumerate(alone)] for key in ("gains", "matched")}
-                runs["soup"] = store.once(f"{name}-soup", pairs.run_soup)
-        results[setting].append(runs)
+            runs["soup"] = all(alone) and store.once(f"{name}-soup", pairs.run_soup)
+        if all(runs.values()):
+            figures = {key: pairs.figures(run["margins"]) for key, run in runs.items()}
+            own = {"alone": own_gains([pairs.figures(run["margins"]) for run in alone])} if seed == 0 else {}
+            results[setting].append(figures | own)
     return results
 
 
@@ -95,9 +96,9 @@ def ppo(store: Store) -> Results:
     accuracies = store.once("ppo/reward_models", train_reward_models, store)
     for seed in _FEW_SEEDS if accuracies else ():
         methods = [*real_ppo.METHODS, *(["principle", *SOURCES] if seed == 0 else ())]
-        trained = {name: store.once(f"ppo/{name}-{seed}", real_ppo.train, name, seed, store) for name in methods}
-        if all(trained.values()) and (runs := store.once(f"ppo/judged-{seed}", real_ppo.judge, methods, seed, store)):
-            results.append({method: runs[method] | {"training_gains": trained[method]} for method in methods})
+        trained = [store.once(f"ppo/{name}-{seed}", real_ppo.train, name, seed, store) for name in methods]
+        if all(trained) and (runs := store.once(f"ppo/judged-{seed}", real_ppo.judge, methods, seed, store)):
+            results.append(runs | ({"alone": own_gains([runs[name] for name in SOURCES])} if seed == 0 else {}))
     benchmarks = store.once("ppo/benchmarks", real_ppo.benchmark, store) if results else None
     return {"runs": results, "reward_models": [accuracies], "benchmarks": [benchmarks]}
 

@@ -9,6 +9,7 @@ import torch
 from contest import Contest
 from learners import Adam, Weighting, dpo
 from linearisation import dpo_trainer, pairs_of
+from numpy.typing import ArrayLike
 from store import Store
 
 from trl_cgao import CGAODPOTrainer
@@ -23,6 +24,7 @@ _BETA, _BATCH = 0.1, 16
 _VALIDATION_FRACTION = 0.25
 _MOST_PAIRS_FOR_THE_TRAINER = 1200
 _RESAMPLES = 200
+_KL_BUDGET = 1
 
 
 class RealPairs(Contest):
@@ -48,23 +50,22 @@ class RealPairs(Contest):
         """The linearised model's parameters."""
         batches = np.array_split(self._train, len(self._train) // _BATCH)
         gradients = ((_BETA * self.pairs.gradients[rows], self.pairs.labels[rows]) for rows in batches)
-        *_, parameters = dpo(gradients, self.sizes, weighting, Adam(4e-3))
-        return parameters
+        return dpo(gradients, self.sizes, weighting, Adam(4e-3))
 
     def measure(self, trained: np.ndarray, split: str) -> Record:
-        rows = self._held_out[split]
-        return self._figures(rows, _BETA * self.pairs.gradients[rows] @ trained.astype(np.float32))
+        return self.figures(_BETA * self.pairs.gradients[self._held_out[split]] @ trained.astype(np.float32), split)
 
     def shares(self, trained: np.ndarray) -> np.ndarray:
-        return self.measure(trained, "validation")["matched"] / _attainable_on_validation(self.setting, self._store)
+        return self.measure(trained, "validation")["matched"][0] / _attainable_on_validation(self.setting, self._store)
 
-    def run_trainer(self, split: str = "test", **options: Any) -> Record:
+    def run_trainer(self, **options: Any) -> Record:
+        """Like the other runs, it gives the `margins` of the test pairs."""
         trainer = self._trainer(self._fewer, dict.fromkeys(self.pairs.names, 1.0), **options)
         trainer.train()
-        return self._evaluate(trainer, self._held_out[split]) | {"weights": trainer.negotiator.mean_weights}
+        return self._test(trainer)
 
     def run_trainer_alone(self, name: str) -> Record:
-        """On its own rows of the whole run, in as many steps."""
+        """On its own rows of the whole run, in about as many steps."""
         labelled = ~np.isnan(self.pairs.labels[:, self.pairs.names.index(name)])
         train = self._fewer[labelled[self._fewer]]
         claims = {own: float(own == name) for own in self.pairs.names if self.setting == "helpsteer" or own == name}
@@ -72,7 +73,7 @@ class RealPairs(Contest):
         trainer = self._trainer(train, claims, weighting="fixed", per_device_train_batch_size=batch)
         trainer.train()
         trainer.model.save_pretrained(self._adapter(name))
-        return self._evaluate(trainer, self._held_out["test"])
+        return self._test(trainer)
 
     def run_soup(self) -> Record:
         """PEFT's exact mean of the adapters from `run_trainer_alone`."""
@@ -82,7 +83,7 @@ class RealPairs(Contest):
             trainer.model.load_adapter(self._adapter(name), name)
         trainer.model.add_weighted_adapter(names, [1 / len(names)] * len(names), "soup", combination_type="cat")
         trainer.model.set_adapter("soup")
-        return self._evaluate(trainer, self._held_out["test"])
+        return self._test(trainer)
 
     def _adapter(self, name: str) -> Path:
         return self._store.folder / "dpo" / self.setting / f"{name}-{self.seed}"
@@ -93,16 +94,17 @@ class RealPairs(Contest):
         trainer.reference_cache = self.pairs.reference
         return trainer
 
-    def _evaluate(self, trainer: CGAODPOTrainer, rows: np.ndarray) -> Record:
+    def _test(self, trainer: CGAODPOTrainer) -> Record:
+        rows = self._held_out["test"]
         # Only the margins are needed, and those of all pairs, whoever labelled them.
         unlabelled = self.pairs.rows.select(rows).select_columns(["prompt", "chosen", "rejected"])
         trainer.evaluate(unlabelled.add_column("stakeholder", [trainer.stakeholder_names[0]] * len(rows)))
         margins = torch.cat([batch["margins"][:, 0] for batch in trainer._held_out]).numpy()
-        return self._figures(rows, margins) | {"margins": margins.astype(float).round(5)}
+        return {"margins": margins.astype(float).round(5)}
 
-    def _figures(self, rows: np.ndarray, margins: np.ndarray) -> Record:
+    def figures(self, margins: ArrayLike, split: str = "test") -> Record:
+        rows, margins = self._held_out[split], np.asarray(margins)
         labels = self.pairs.labels[rows]
-        gains = pair_gains(torch.from_numpy(labels), torch.from_numpy(margins)[:, None]).numpy()
         # For two draws from the reference, the mean squared margin is 4β² times the KL, to second order.
         kl = float(np.mean(margins**2)) / (4 * _BETA**2)
         votes, known = np.nan_to_num(2 * labels - 1), ~np.isnan(labels)
@@ -110,10 +112,14 @@ class RealPairs(Contest):
         weights = np.array(list(shapley_weights(agreement, dict.fromkeys(self.pairs.names, 1.0)).values()))
         # The same resamples of the prompts serve every run, so that differences between runs are paired.
         counts = np.random.default_rng(0).poisson(size=(_RESAMPLES, self._prompts.max() + 1))[:, self._prompts[rows]]
+        counts = np.vstack([np.ones(len(rows)), counts])
+        gains, matched = (
+            pair_gains(torch.from_numpy(labels), torch.from_numpy(scale * margins)[:, None]).numpy()
+            for scale in (1, (_KL_BUDGET / kl) ** 0.5)
+        )
         return {
-            "gains": np.nanmean(gains, axis=0),
-            "matched": np.nanmean(gains, axis=0) / kl**0.5,
-            "resampled": (counts @ np.nan_to_num(gains) / (counts @ known)).round(6),
+            "gains": (counts @ np.nan_to_num(gains) / (counts @ known)).round(6),
+            "matched": (counts @ np.nan_to_num(matched) / (counts @ known)).round(6),
             "kl": kl,
             "alignment_score": float(weights @ np.nanmean((np.sign(gains) + 1) / 2, axis=0)),
         }
@@ -122,5 +128,5 @@ class RealPairs(Contest):
 @cache
 def _attainable_on_validation(setting: str, store: Store) -> np.ndarray:
     """One seed's validation pairs are too few for a denominator, and even eight can leave one near 0."""
-    gains = np.mean([RealPairs(setting, seed, store).attainable("validation")["matched"] for seed in range(8)], axis=0)
+    gains = np.mean([RealPairs(setting, seed, store).attainable("validation")["matched"][0] for seed in range(8)], 0)
     return np.maximum(gains, gains.max() / 4)

@@ -1,7 +1,6 @@
 """PPO on the real model against learned rewards, judged by a reward model that was trained on other prompts."""
 
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 from real_data import MODEL, SOURCES, is_test, lora, rows_of, trainer_settings
@@ -17,7 +16,7 @@ _REPLY_LENGTH = 24
 _PROMPTS_FOR_EACH_SOURCE = 100
 
 
-def train(method: str, seed: int, store: Store, **options: Any) -> dict[str, float]:
+def train(method: str, seed: int, store: Store) -> dict[str, float]:
     """Saves the adapter for one of `METHODS`, `principle` or one stakeholder alone. Gives its last gains."""
     heads = str(store.folder / "ppo/heads")
     stakeholders = {
@@ -30,7 +29,7 @@ def train(method: str, seed: int, store: Store, **options: Any) -> dict[str, flo
         "total_episodes": 512,
         "num_generations": 4,
         "num_ppo_epochs": 1,
-    } | options
+    }
     settings = trainer_settings(output_dir=str(_adapter(method, seed, store)), seed=seed, **options)
     config = CGAOPPOConfig(**settings, **_SAMPLING, response_length=_REPLY_LENGTH)
     rows, adapter = prompts(store, test=False), lora("CAUSAL_LM")
@@ -40,12 +39,12 @@ def train(method: str, seed: int, store: Store, **options: Any) -> dict[str, flo
     return trainer.record()["gains"]
 
 
-def judge(methods: list[str], seed: int, store: Store, test: bool = True) -> dict[str, Record]:
+def judge(methods: list[str], seed: int, store: Store) -> dict[str, Record]:
     """Each seed draws other prompts, so that the spread over seeds includes theirs."""
     options = {"max_new_tokens": _REPLY_LENGTH, "max_prompts": 32, "num_generations": 16, "dtype": "bfloat16"}
     models = [_adapter(method, seed, store) for method in methods]
     judged = evaluate(
-        models, prompts(store, test), list(SOURCES), str(store.folder / "ppo/judge"), seed=seed, **options, **_SAMPLING
+        models, prompts(store, True), list(SOURCES), str(store.folder / "ppo/judge"), seed=seed, **options, **_SAMPLING
     )
     return {method: _figures(model) for method, model in zip(methods, judged["models"], strict=True)}
 

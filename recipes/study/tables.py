@@ -1,10 +1,10 @@
 """The tables of docs/results.md. Each is a list of rows, of which the first is the header."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
 import numpy as np
-from figures import Runs, cell, half_width, value_of
+from figures import Runs, cell, value_of
 from methods import ABLATIONS, ALTERNATIVES
 from parts import LARGE_BATCH, LEARNERS, SMALL_BATCH, Results
 from real_data import SOURCES
@@ -43,10 +43,8 @@ def tables(results: dict[str, Results]) -> Iterator[tuple[str, Table]]:
         yield "tiny", _ablation(tiny, "", [*ABLATIONS, "uniform"])
     for part in ("linearised", "dpo"):
         for setting, seeds in results.get(part, {}).items():
-            yield (
-                f"{part} {setting}",
-                _real_pairs(Runs(seeds, True), _ATTRIBUTES if setting == "helpsteer" else SOURCES),
-            )
+            names = _ATTRIBUTES if setting == "helpsteer" else SOURCES
+            yield f"{part} {setting}", _real(Runs(seeds, same_task=True), names, 3)
     if ppo := results.get("ppo"):
         yield from _ppo(ppo)
 
@@ -63,7 +61,10 @@ def _targets(results: Results) -> Table:
     def verdict(runs: Runs) -> str:
         best, lead = value_of(runs.worst("hindsight")), runs.worst("cgao") - runs.worst("worst_group")
         worst, mean = value_of(runs.worst("cgao")) / best, value_of(runs.mean("cgao")) / value_of(runs.mean("uniform"))
-        tests = {f"{worst:.0%}": worst >= _OPTIMUM, cell(lead, sign="+"): value_of(lead) >= 0}
+        tests = {
+            f"{worst:.0%}" if best > 0 else "none": worst >= _OPTIMUM or best <= 0,
+            cell(lead, sign="+"): value_of(lead) >= 0,
+        }
         parts = [*tests.items(), (f"{mean:.0%}", mean >= _OF_UNIFORM)]
         return " / ".join((text if is_met else f"**{text}**").replace("-", "−") for text, is_met in parts)
 
@@ -115,45 +116,32 @@ def _ablation(results: Results, suffix: str, variants: list[str]) -> Table:
     return [["", *columns], [_NAMES["cgao"], *(cell(figure, 3) for figure in whole)], *rows]
 
 
-def _real_pairs(runs: Runs, names: tuple[str, ...]) -> Table:
-    def row(method: str) -> list[str]:
-        gains, worst = runs.gains(method), runs.worst(method)
-        lead = worst - runs.worst("uniform")[: len(worst)]
-        return [
-            _NAMES[method],
-            *(cell(gains[..., i], 3, "+") for i in range(len(names))),
-            cell(worst),
-            cell(lead, sign="+") if half_width(lead) else "",
-            *(f"{value_of(figure):.2f}".replace("-", "−") for figure in _lesser_figures(runs, method)),
-            f"{value_of(runs.metric(method, 'alignment_score')):.3f}",
-        ]
+def _real(runs: Runs, names: Iterable[str], digits: int) -> Table:
+    def gains(method: str) -> list[str]:
+        seeds = len(own := runs.gains(method))
+        title = _NAMES.get(method, "Each alone") + (", 1 seed" if seeds == 1 else "")
+        return [title, *(cell(figure, digits, "+") for figure in np.moveaxis(own, 2, 0))]
 
-    header = ["", *names, "Worst share", "less uniform's", "Mean share", "Nash welfare", "Worst, equal steps", "KL"]
-    alone = [cell(np.array([[gain]]), 3, "+") for gain in runs.metric("alone", "gains").mean(axis=(0, 1))]
-    return [[*header, "Alignment"], *map(row, _methods(runs)), ["Each alone", *alone, *[""] * 7]]
+    def shares(method: str) -> list[str]:
+        worst = runs.worst(method)
+        lead = "" if method == "cgao" else cell(runs.worst("cgao")[: len(worst)] - worst, sign="+")
+        others = [runs.mean(method), runs.welfare(method), runs.worst(method, "gains")]
+        others += [runs.metric(method, name) for name in ("kl", "alignment_score")]
+        return [cell(worst), lead, *(cell(np.array([[value_of(figure)]])) for figure in others)]
 
-
-def _lesser_figures(runs: Runs, method: str) -> list[np.ndarray]:
-    return [runs.mean(method), runs.welfare(method), runs.worst(method, "gains"), runs.metric(method, "kl")]
+    header = ["Worst share", "CGAO's lead", "Mean share", "Nash welfare", "Worst, equal steps", "KL", "Alignment"]
+    rows = [gains(method) + shares(method) for method in _methods(runs)]
+    return [["", *names, *header], *rows, gains("alone") + [""] * len(header)]
 
 
 def _ppo(results: Results) -> Iterator[tuple[str, Table]]:
-    first, *others = results["runs"]
-    alone = {key: [first[name][key][i] for i, name in enumerate(SOURCES)] for key in ("gains", "matched")}
-    runs = Runs([first | {"alone": alone}, *others], same_task=True)
-    methods = _methods(runs)
+    runs = Runs(results["runs"], same_task=True)
+    yield "ppo gains", _real(runs, SOURCES, 2)
 
-    def gains(method: str) -> list[str]:
-        own = [cell(runs.gains(method)[..., i], sign="+") for i in range(len(SOURCES))]
-        return [*own, *map(cell, [runs.worst(method), *_lesser_figures(runs, method)])]
-
-    header = ["", *SOURCES, "Worst share", "Mean share", "Nash welfare", "Worst, equal steps", "KL"]
-    last = ["Each alone", *(cell(np.array([[gain]]), sign="+") for gain in alone["gains"]), *[""] * 5]
-    yield "ppo gains", [header, *([_NAMES[method], *gains(method)] for method in methods), last]
-
-    costs = _PAPER | {"chance_conflict_rate": "Conflict by chance", "relative_reply_length": "Length"}
+    costs = {"kl": "KL", "conflict_rate": "Conflict", "chance_conflict_rate": "Conflict by chance"}
+    costs |= {"consensus_ratio": "Consensus", "relative_reply_length": "Length"}
     costs |= {"relative_reply_perplexity": "Perplexity of replies", "relative_perplexity": "Perplexity on prompts"}
-    rows = [[_NAMES[method], *(cell(runs.metric(method, name)) for name in costs)] for method in methods]
+    rows = [[_NAMES[method], *(cell(runs.metric(method, name)) for name in costs)] for method in _methods(runs)]
     yield "ppo costs", [["", *costs.values()], *rows]
 
     rows = [

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from bandit import Choices
+from contest import own_gains
 from datasets import Dataset
 from methods import ABLATIONS, altered
 from peft import LoraConfig
 from tastes import FEATURES, Tastes
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GPTNeoConfig, GPTNeoForCausalLM, PreTrainedTokenizerFast, TrainerCallback
+from transformers import GPTNeoConfig, GPTNeoForCausalLM, PreTrainedTokenizerFast
 
 from trl_cgao import CGAODPOConfig, CGAODPOTrainer, CGAOGRPOConfig, CGAOGRPOTrainer, Stakeholder
 from trl_cgao.records import Record
@@ -36,11 +37,10 @@ class TinyTrainers(Choices):
             with altered(name):
                 results[name] = self.train(everyone, **options)
         alone = [self.train(claims, weighting="fixed") for claims in np.eye(self.tastes.n)]
-        attainable = {key: [own[key][i] for i, own in enumerate(alone)] for key in ("gains", "matched")}
-        return results | {"alone": attainable, "sound": self.tastes.sound}
+        return results | {"alone": own_gains(alone), "sound": self.tastes.sound}
 
     def train(self, entitlements: np.ndarray, **options: Any) -> Record:
-        rng, path = np.random.default_rng([self._seed, 1]), _Path()
+        rng = np.random.default_rng([self._seed, 1])
         options |= {"max_steps": _STEPS, "per_device_train_batch_size": _BATCH, "seed": self._seed, "bf16": False}
         options |= {"learning_rate": 2e-3, "activation_checkpointing": False}
         options |= {"output_dir": tempfile.gettempdir(), "save_strategy": "no", "disable_tqdm": True}
@@ -56,11 +56,10 @@ class TinyTrainers(Choices):
             processing_class=_tokenizer(),
             peft_config=LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM", target_modules="all-linear"),
             stakeholders=[Stakeholder(str(i), claim, self._reward(i, rng)) for i, claim in enumerate(entitlements)],
-            callbacks=[path],
         )
         trainer.reports = False
         trainer.train()
-        return self.measure(np.array(path.logits) - self.reference)
+        return self.measure(_first_logits(trainer.model.eval()) - self.reference)
 
     def _model(self) -> GPTNeoForCausalLM:
         torch.manual_seed(self._seed)
@@ -87,14 +86,6 @@ class TinyTrainers(Choices):
             return self.tastes.rewards(self._words[[ids[0] for ids in completion_ids]], rng)[:, stakeholder].tolist()
 
         return reward
-
-
-class _Path(TrainerCallback):
-    def __init__(self) -> None:
-        self.logits: list[np.ndarray] = []
-
-    def on_step_end(self, *_: Any, model: Any, **__: Any) -> None:
-        self.logits.append(_first_logits(model))
 
 
 @torch.no_grad()

@@ -52,7 +52,7 @@ class DataOptions:
     def listed_stakeholders(self) -> list[Stakeholder] | None:
         given = structured("stakeholders", self.stakeholders)
         if isinstance(given, dict):
-            return as_stakeholders([self.stakeholder(name, settings) for name, settings in given.items()])
+            return as_stakeholders([self.stakeholder(str(name), settings) for name, settings in given.items()])
         if given is not None and not isinstance(given, list):
             raise ValueError(f"`stakeholders` must map names to entitlements, as in '{{a: 2, b: 1}}', got {given!r}.")
         return None if given is None else as_stakeholders(given)

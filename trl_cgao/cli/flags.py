@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 _SOURCES = {
     "transformers": ["training_args.py"],
@@ -70,7 +70,7 @@ def _type_of(kind: str, optional: bool) -> Callable[[str], Any]:
     return value
 
 
-def refuse_option(name: str, options: Iterable[str]) -> None:
+def refuse_option(name: str, options: Iterable[str]) -> NoReturn:
     close = difflib.get_close_matches(name, options, n=1)
     raise ValueError(f"There is no option `{name}`." + "".join(f" Did you mean `{match}`?" for match in close))
 

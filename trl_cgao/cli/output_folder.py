@@ -1,20 +1,22 @@
 """A command's `output_dir`: the same command continues an unfinished run in it, and none overwrites a finished one."""
 
 import hashlib
-import json
 import logging
-import re
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from datasets import Dataset
 from filelock import FileLock, Timeout
 
-from ..checkpoints import find_checkpoint, last_whole_checkpoint
-from ..records import digest, read_record, write_record
+from ..checkpoints import find_checkpoint, last_whole_checkpoint, step_of
+from ..records import Record, digest, read_record, write_record
+from .recipe import structured
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +38,18 @@ class OutputFolder:
 
     def __init__(self, args: Any, settings: str) -> None:
         self._path, self._writes = Path(args.output_dir), args.should_save
-        self.checkpoint, last = find_checkpoint(args.output_dir, args.resume_from_checkpoint), None
-        earlier = read_record(file) if (file := self._path / _COMMAND_FILE).exists() else {}
+        self._found = earlier, last = self._look()
+        asked = str(args.resume_from_checkpoint)
         is_interrupted = earlier.get("settings") == settings and not earlier["finished"] and not args.save_only_model
-        if self.checkpoint is None and is_interrupted:
-            self.checkpoint = last_whole_checkpoint(self._path)
+        if is_interrupted and (asked == earlier["asked"] or args.resume_from_checkpoint is None):
+            self._command, self.checkpoint = earlier, last or earlier["start"]
             if self.checkpoint:
                 logger.warning("Continuing the unfinished run from %s.", self.checkpoint)
-        elif self.checkpoint is None or not Path(self.checkpoint).resolve().is_relative_to(self._path.resolve()):
+            return
+        self.checkpoint = find_checkpoint(args.output_dir, args.resume_from_checkpoint)
+        self._command = {"settings": settings, "asked": asked, "start": self.checkpoint}
+        if not self._continues_own:
             protect_earlier_run(self._path)
-        else:
-            last = last_whole_checkpoint(self._path)
-        # Going back to an earlier checkpoint leaves later ones that this run did not make.
-        goes_back = last is not None and not Path(last).samefile(str(self.checkpoint))
-        self._settings = None if goes_back else settings
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -57,14 +57,37 @@ class OutputFolder:
         if not self._writes:
             yield
             return
-        try:
-            lock = FileLock(self._path / _LOCK_FILE).acquire(blocking=False)
-        except Timeout:
-            raise SystemExit(f"Another run is writing to {self._path}.") from None
-        with lock:
-            write_record({"settings": self._settings, "finished": False}, self._path / _COMMAND_FILE)
+        with locked(self._path):
+            if self._look() != self._found:
+                raise SystemExit(f"Another run wrote to {self._path} while this one was starting.")
+            self._set_later_checkpoints_aside()
+            write_record(self._command | {"finished": False}, self._path / _COMMAND_FILE)
             yield
-            write_record({"settings": self._settings, "finished": True}, self._path / _COMMAND_FILE)
+            write_record(self._command | {"finished": True}, self._path / _COMMAND_FILE)
+
+    @property
+    def _continues_own(self) -> bool:
+        return self.checkpoint is not None and Path(self.checkpoint).resolve().parent == self._path.resolve()
+
+    def _look(self) -> tuple[Record, str | None]:
+        file = self._path / _COMMAND_FILE
+        return read_record(file) if file.exists() else {}, last_whole_checkpoint(self._path)
+
+    def _set_later_checkpoints_aside(self) -> None:
+        """After going back to an earlier checkpoint, they would pass for this run's."""
+        resumed = self._continues_own and step_of(str(self.checkpoint))
+        while resumed and (last := last_whole_checkpoint(self._path)) and step_of(last) > resumed:
+            Path(last).rename(Path(mkdtemp(prefix="_superseded-", dir=self._path), Path(last).name))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    try:
+        lock = FileLock(folder / _LOCK_FILE).acquire(blocking=False)
+    except Timeout:
+        raise SystemExit(f"Another run is writing to {folder}.") from None
+    with lock:
+        yield
 
 
 def protect_earlier_run(output_dir: str | Path) -> None:
@@ -82,17 +105,23 @@ def settings_digest(args: Any, options: list[Any], splits: Mapping[str, Dataset]
     config = {name: value for name, value in args.to_dict().items() if name not in _NO_BEARING_ON_THE_RESULT}
     others = list(map(asdict, options))
     data = [digest(batch) for split in splits.values() for batch in split.iter(1000)]
-    return digest([config, args.world_size, others, data, _contents(json.dumps(others, default=str))])
+    return digest([config, args.world_size, others, data, list(map(_file_digest, _files_named_in(others)))])
 
 
-def _contents(options: str) -> list[str]:
-    """The digests of the local models and reward functions that some word of `options` names."""
-    paths = [Path(word) for word in sorted(set(re.findall(r"[\w./~-]{2,200}", options)))]
-    files = [
-        file for path in paths for file in ([path] if path.suffix == ".py" else sorted(path.glob("*.safetensors")))
-    ]
-    digests = []
-    for file in filter(Path.is_file, files):
-        with file.open("rb") as stream:
-            digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    return digests
+def _files_named_in(options: Any, key: str = "") -> Iterator[Path]:
+    """The weights of local models, and the source of reward functions."""
+    options = structured(key, options) if key == "stakeholders" else options
+    if isinstance(options, dict | list):
+        for name, value in options.items() if isinstance(options, dict) else enumerate(options):
+            yield from _files_named_in(value, str(name))
+    elif key == "function" and isinstance(options, str):
+        source = options.rpartition(":")[0]
+        file = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
+        yield from [Path(file)] if file else []
+    elif isinstance(options, str) and os.path.isdir(options):  # noqa: PTH112 (`Path` raises on a long text)
+        yield from sorted(Path(options).glob("*.safetensors"))
+
+
+def _file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -23,13 +23,14 @@ class Entry(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    """Keys stay text, so that a stakeholder may be called `no` or `2024`, and `5e-5` is a number."""
+    """A key such as `no` or `007` stays text, since it may be a name, and `5e-5` is a number."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
-                key.tag, key.value = f"{_TAG}str", key.value.strip()
+                key.value = key.value.strip()
+                key.tag = key.tag if re.fullmatch(r"0|[1-9]\d*", key.value) else f"{_TAG}str"
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
@@ -54,7 +55,7 @@ def read_recipe(file: str) -> dict[str, Entry]:
         name, place = key.lower().replace("-", "_"), f"{file}, line {node.start_mark.line + 1}"
         if name in entries:
             raise ValueError(f"{place}: `{name}` is given twice.")
-        entries[name] = Entry(values[key], node.value if isinstance(node, yaml.ScalarNode) else None, place)
+        entries[name] = Entry(values.get(key), node.value if isinstance(node, yaml.ScalarNode) else None, place)
     return entries
 
 

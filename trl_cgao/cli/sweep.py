@@ -1,6 +1,7 @@
 """`trl-cgao sweep`"""
 
 import gc
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,7 @@ from ..report.history import held_out_logs
 from . import SWEPT
 from .display import print_table
 from .options import parse_options
+from .output_folder import locked
 from .training import Job, Training
 
 
@@ -59,6 +61,10 @@ class _Sweep:
             raise ValueError(f"{self._folder} already holds other runs. Choose another `--output_dir`.")
 
     def __call__(self) -> None:
+        with locked(self._folder) if self._training.args.should_save else nullcontext():
+            self._run_all()
+
+    def _run_all(self) -> None:
         state, file = self._training.args.distributed_state, self._folder / SWEEP_FILE
         if state.is_main_process and not file.exists():
             write_record(self._header | {"runs": []}, file)

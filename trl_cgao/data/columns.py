@@ -52,6 +52,10 @@ class Columns:
             if not isinstance(value, kind):
                 rule = "a column's name" if kind is str else "a mapping from stakeholders to columns"
                 raise ValueError(f"`{option.name}` must be {rule}, got {value!r}.")
+        if odd := [
+            name for name in (*self.probabilities, *self.winners, *self.scores, *self.ratings) if name != str(name)
+        ]:
+            raise ValueError(f"A stakeholder's name must be text, got {odd[0]!r}. Put it in quotes.")
         if any(isinstance(pair, str) or len(pair) != 2 for pair in self.scores.values()):
             raise ValueError(f"`scores` must give two columns for each stakeholder, got {dict(self.scores)}.")
         names = [*self.probabilities, *self.winners, *self.scores]

@@ -21,6 +21,7 @@ from ..limits import MAX_TEXT_LENGTH
 Records = Iterator[tuple[str, Any]]
 
 _SPLIT_WORDS = {"test": "test"} | dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
+_MOST_LINES_ABOVE_A_HEADER = 30
 
 
 def data_files(path: Path, split: str) -> list[Path]:
@@ -90,8 +91,7 @@ def _read_json(file: Path) -> Records:
 def _read_csv(file: Path) -> Records:
     csv.field_size_limit(MAX_TEXT_LENGTH)
     lines = list(io.StringIO(_read_bytes(file).decode("utf-8-sig"), newline=""))
-    # The header is the first line with two names in it, so a title may stand above it.
-    skipped = next((n for n, line in enumerate(lines) if re.search(r"[^,;\t\s]\s*[,;\t]+\s*[^,;\t\s]", line)), 0)
+    skipped = _header_line(lines)
     delimiter = max(",;\t", key="".join(lines[skipped : skipped + 1]).count)
     table = _csv_rows(lines, skipped, delimiter)
     header = [name.strip() for name in next(table, ("", []))[1]]
@@ -100,8 +100,15 @@ def _read_csv(file: Path) -> Records:
     for place, cells in table:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(f"{place} has {len(cells)} cells, but the header has {len(header)}: {header}.")
-        if any(cell.strip() for cell in cells) and cells != header:
+        if any(cell.strip() for cell in cells) and [cell.strip().lstrip("\ufeff") for cell in cells] != header:
             yield place, dict(zip(header, chain(cells, [""] * len(header)), strict=False))
+
+
+def _header_line(lines: list[str]) -> int:
+    """A title may stand above it. It is the first line with a cell `prompt`, or else with two cells."""
+    patterns = (r'(?i)(^|[,;\t])[ "]*prompt[ "]*([,;\t]|\r?$)', r"[^,;\t\s]\s*[,;\t]+\s*[^,;\t\s]")
+    top = list(enumerate(lines[:_MOST_LINES_ABOVE_A_HEADER]))
+    return next((number for pattern in patterns for number, line in top if re.search(pattern, line)), 0)
 
 
 def _csv_rows(lines: list[str], skipped: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:

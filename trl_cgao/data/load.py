@@ -15,7 +15,7 @@ from ..checks import check_choice, check_keys
 from ..limits import MAX_REPLIES_TO_A_PROMPT, check_stakeholder_count
 from .columns import Columns, compare
 from .files import Records
-from .names import names_in, spell_alike
+from .names import folded, names_in, spell_alike
 from .published import hh_stakeholder, published_columns
 from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank
 from .sources import at_each, tables
@@ -134,7 +134,7 @@ def _pairs(
 
     def pair(record: Any) -> Row:
         row = columns.pair(record)
-        if len(own := {name.casefold() for name in row["preferences"]}) < len(row["preferences"]):
+        if len(own := set(map(folded, row["preferences"]))) < len(row["preferences"]):
             raise ValueError(f"Two of {list(row['preferences'])} differ only in letter case.")
         names.update(own)
         check_stakeholder_count(len(names))
@@ -151,14 +151,15 @@ def _pairs(
 def _rated_pairs(records: Records, columns: Columns, dropped: Counter[str]) -> Iterator[Row]:
     by_prompt = defaultdict[str, list](list)
 
-    def add(record: Any) -> list:
+    def with_room(record: Any) -> tuple[list, Any]:
         rated = columns.rated_reply(record)
-        (replies := by_prompt[json.dumps(rated[0])]).append(rated)
-        if len(replies) > MAX_REPLIES_TO_A_PROMPT:
+        if len(replies := by_prompt[json.dumps(rated[0])]) == MAX_REPLIES_TO_A_PROMPT:
             raise ValueError(f"Its prompt has more than {MAX_REPLIES_TO_A_PROMPT:,} rated replies, which is the limit.")
-        return replies
+        return replies, rated
 
-    for replies in [replies for replies in at_each(records, add) if len(replies) == 1]:
+    for replies, rated in at_each(records, with_room):
+        replies.append(rated)
+    for replies in by_prompt.values():
         if len(replies) == 1:
             dropped["only reply to its prompt"] += 1
         for (prompt, chosen, first), (_, rejected, second) in combinations(replies, 2):

@@ -25,11 +25,12 @@ def labels_of(row: Mapping[str, Any], default: str = DEFAULT_STAKEHOLDER) -> dic
         preferences = _parse_mapping(preferences)
     if preferences is not None and not isinstance(preferences, Mapping):
         raise ValueError(f"`preferences` must map names to probabilities, got {preferences!r}.")
-    labels = {
-        key.strip(): label
-        for key, value in (preferences or {}).items()
-        if (label := probability(value, f"The preference of {key!r}")) is not None
-    }
+    labels = {}
+    for key, value in (preferences or {}).items():
+        if (label := probability(value, f"The preference of {key!r}")) is not None:
+            if key.strip() in labels:
+                raise ValueError(f"The preference of {key.strip()!r} is given twice.")
+            labels[key.strip()] = label
     if isinstance(name, list | Mapping):
         raise ValueError(f"`stakeholder` must be one name, got {name!r}. For several, use `preferences`.")
     if not is_missing(name) and str(name).strip():

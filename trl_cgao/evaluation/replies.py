@@ -11,8 +11,7 @@ from transformers import TrainerState
 from ..data.rows import Row, Text
 from ..data.splits import prompt_lot
 from ..data.truncation import cut_prompt
-from ..records import Record
-from ..report import SAMPLES, sample_of
+from ..records import SAMPLES, Record, sample_of
 from ..rewards.calling import call_reward, check_finite
 from ..rewards.reference import ReferenceRewards
 from ..rewards.sources import RewardSources

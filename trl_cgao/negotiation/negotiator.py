@@ -15,6 +15,7 @@ from .running_mean import State, add_gradients, empty_gradient_sums, products_ac
 # The weights follow gains that forget this many times as fast as the logged ones. Lag would make them swing, whereas
 # the optimizer averages their noise away.
 _RECENT = 4
+# The part of the noise in a mean gradient that counts as a pull of its own.
 _DOUBT = 0.3
 
 
@@ -133,7 +134,8 @@ class Negotiator(ABC):
         return ratio(self.state["recent_gains"], self.state["recent_counts"]) - self.state["overstatement"]
 
     @property
-    def _trusted_agreement(self) -> np.ndarray:
+    def trusted_agreement(self) -> np.ndarray:
+        """G as it enters the game."""
         return self.agreement
 
     def _shortfalls(self) -> np.ndarray:
@@ -142,7 +144,7 @@ class Negotiator(ABC):
     def _negotiate(self) -> None:
         playing = ~self.null_players
         self.outcome = negotiate(
-            self._trusted_agreement * np.outer(playing, playing),
+            self.trusted_agreement * np.outer(playing, playing),
             self._recent_gains,
             self.entitlements,
             previous_weights=self.state["previous_weights"],
@@ -170,7 +172,7 @@ class GradientNegotiator(Negotiator):
         return products_across_steps(self.state)
 
     @property
-    def _trusted_agreement(self) -> np.ndarray:
+    def trusted_agreement(self) -> np.ndarray:
         """Noise often takes G_ii below 0, which must not cost a stakeholder its claim. It counts as independence."""
         agreement, noise = self.agreement, ratio(np.diag(self.state["same_step_gradients"]), self.state["counts"] ** 2)
         return agreement + np.diag(np.maximum(-np.diag(agreement), 0) + _DOUBT * noise)

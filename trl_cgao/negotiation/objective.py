@@ -12,7 +12,7 @@ _MAX_NEWTON_STEPS = 100
 
 
 def log_loss(payoffs: np.ndarray, claims: np.ndarray) -> float:
-    """−Σ claims_i·log p_i. No stakeholder's unit of gain matters to it, and it never asks anyone to gain less."""
+    """−Σ claims_i·log p_i. It never asks anyone to gain less, and above the knee no unit of gain matters to it."""
     return float(-claims @ _soft_log(payoffs)[0])
 
 

@@ -3,16 +3,14 @@
 from .diagnosis import Diagnosis, batches_needed, diagnose
 from .findings import findings, summary
 from .page import write_page, write_report, write_sweep_page
-from .result import SAMPLES, Result, sample_of
+from .result import Result
 
 __all__ = [
-    "SAMPLES",
     "Diagnosis",
     "Result",
     "batches_needed",
     "diagnose",
     "findings",
-    "sample_of",
     "summary",
     "write_page",
     "write_report",

@@ -14,8 +14,6 @@ from ..records import EVALUATION_FILE, RUN_FILE, Record, read_record
 from .history import held_out_logs, kept_step, training_logs, validation_logs
 
 SECTIONS = {"replies": "Gain on held-out replies", "pairs": "Gain on held-out pairs"}
-# How many prompts a record shows with their replies.
-SAMPLES = 4
 
 
 class Interval(NamedTuple):
@@ -77,18 +75,6 @@ def load_results(paths: Iterable[str | os.PathLike]) -> list[Result]:
         if counts[result.name] > 1:
             results[index] = replace(result, name=f"{result.name} ({seen[result.name]})")
     return results
-
-
-def sample_of(prompt: Any, reply: Any, reference_reply: Any = None, **more: Any) -> Record:
-    """A prompt and its replies, each text or messages, as a record shows them."""
-    if not isinstance(prompt, str):
-        prompt = "\n\n".join(f"{turn['role']}: {turn.get('content')}" for turn in prompt)
-    replies = {
-        key: text if isinstance(text, str) else "\n\n".join(str(turn.get("content")) for turn in text)
-        for key, text in {"reply": reply, "reference_reply": reference_reply}.items()
-        if text is not None
-    }
-    return {"prompt": prompt, **replies, **more}
 
 
 def _results_in(path: Path) -> Iterator[Result]:

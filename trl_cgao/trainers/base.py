@@ -11,7 +11,7 @@ from peft.helpers import disable_input_dtype_casting
 
 from ..forward import disable_attention_dropout, enable_packing, is_seq2seq, keep_4bit_layout, packing_obstacle
 from ..negotiation import nash_welfare
-from .callbacks import EarlyStopping, GradientNoise, ProximalStep
+from .callbacks import EarlyStopping, GradientNoise, ProximalStep, is_out_of_patience
 from .recording import RecordingTrainer
 from .resuming import ResumingTrainer
 
@@ -35,7 +35,7 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         # With persistent workers, transformers would answer with its cached loader for another data set.
         is_own = eval_dataset is None or eval_dataset is self.eval_dataset or isinstance(eval_dataset, str)
-        loaders = vars(self).setdefault("_eval_dataloaders", {}) if is_own else {}
+        loaders = self.__dict__.setdefault("_eval_dataloaders", {}) if is_own else {}
         double = self._stand_in(quiet=False, args=copy.copy(self.args), _eval_dataloaders=loaders)
         # Held-out figures rest on every row, whatever training does with its last batch.
         double.args.dataloader_drop_last = False
@@ -73,6 +73,11 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
 
     def _batch_is_fresh(self) -> bool:
         return True
+
+    def _is_over(self, max_steps: int) -> bool:
+        control = self.state.stateful_callbacks.get("TrainerControl", {}).get("args", {})
+        stopped_early = control.get("should_training_stop") and is_out_of_patience(self.args, self.state)
+        return bool(stopped_early) or super()._is_over(max_steps)
 
     def _may_stop_early(self) -> bool:
         return True

@@ -28,16 +28,20 @@ class EarlyStopping(TrainerCallback):
         self._may_stop = may_stop
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        key = "eval_" + args.metric_for_best_model.removeprefix("eval_")
-        best, waited = -math.inf, 0
-        # An evaluation at step 0 has no checkpoint to go back to.
-        for value in {
-            entry["step"]: entry[key] for entry in state.log_history if key in entry and entry["step"]
-        }.values():
-            score = value if args.greater_is_better else -value
-            best, waited = (score, 0) if score > best + args.early_stopping_threshold else (best, waited + 1)
-        if waited >= args.early_stopping_patience and self._may_stop():
+        if is_out_of_patience(args, state) and self._may_stop():
             control.should_training_stop = True
+
+
+def is_out_of_patience(args: Any, state: Any) -> bool:
+    if args.early_stopping_patience is None:
+        return False
+    key = "eval_" + args.metric_for_best_model.removeprefix("eval_")
+    best, waited = -math.inf, 0
+    # An evaluation at step 0 has no checkpoint to go back to.
+    for value in {entry["step"]: entry[key] for entry in state.log_history if key in entry and entry["step"]}.values():
+        score = value if args.greater_is_better else -value
+        best, waited = (score, 0) if score > best + args.early_stopping_threshold else (best, waited + 1)
+    return waited >= args.early_stopping_patience
 
 
 class FiniteGradients(TrainerCallback):
@@ -46,7 +50,7 @@ class FiniteGradients(TrainerCallback):
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         gradients = [_local(weight.grad) for weight in model.parameters() if weight.grad is not None]
         # In float16 the loss scaler overflows on purpose now and then, and skips that step.
-        if not args.fp16 and not nn.utils.get_total_norm(gradients).isfinite():
+        if getattr(kwargs["optimizer"], "scaler", None) is None and not nn.utils.get_total_norm(gradients).isfinite():
             raise FloatingPointError(f"The gradient is not finite after step {state.global_step}.")
 
 

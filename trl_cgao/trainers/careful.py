@@ -36,11 +36,20 @@ class CarefulTrainer(Trainer):
         self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
         start = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-        if checkpoint is None or self.state.global_step < max_steps:
+        if checkpoint is None or not self._is_over(max_steps):
             return start
-        # From a run's last checkpoint, transformers would take one step too many.
+        # From a run's last checkpoint, transformers would train on.
         self._load_rng_state(checkpoint)
         return epochs, 0
+
+    def _is_over(self, max_steps: int) -> bool:
+        """Whether the resumed state is that of a run with nothing left to do."""
+        return self.state.global_step >= max_steps
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        # The main process is about to mark the checkpoint as whole.
+        self.accelerator.wait_for_everyone()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")

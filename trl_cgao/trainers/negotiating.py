@@ -22,7 +22,7 @@ class NegotiatingTrainer(StakeholderTrainer):
             "mean_weights": self._by_name(self.negotiator.mean_weights),
             "shares": self._by_name(outcome.shares),
             "gains": self._by_name(self.negotiator.gains),
-            "agreement": self.negotiator.agreement.tolist(),
+            "agreement": self.negotiator.trusted_agreement.tolist(),
             "coalitions": [[names[i] for i in coalition] for coalition in outcome.coalitions],
             "core": {"objectors": [names[i] for i in objectors], "excess": excess},
             "null_players": self._null_players,

@@ -68,7 +68,9 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         self.record_extras["beta"] = self.beta
         if args.loss_type == ["sigmoid"] and ref_model is None and not args.use_weighting:
             self.record_extras["starting_loss"] = math.log(2)
-        self._meter = PairMeter(len(self.stakeholders), self._gradient_probe(), self.args.fp16)
+        self._meter = PairMeter(
+            len(self.stakeholders), self._gradient_probe(), self.accelerator.mixed_precision == "fp16"
+        )
         self.negotiator = GradientNegotiator(width=self._meter.width, **self._negotiator_arguments())
         self._finish_set_up()
 

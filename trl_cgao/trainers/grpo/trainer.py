@@ -16,7 +16,7 @@ from trl import GRPOTrainer
 from trl.trainer.utils import nanstd
 
 from ...negotiation import RewardNegotiator
-from ...report import SAMPLES, sample_of
+from ...records import SAMPLES, sample_of
 from ...rewards.calling import check_finite
 from ...rewards.reference import ReferenceRewards, fill_missing
 from ...rewards.sources import RewardSources, stakeholders_with_rewards
