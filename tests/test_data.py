@@ -287,4 +287,10 @@ def test_input_past_a_limit_is_refused_at_its_row(save):
 def test_a_header_is_found_below_a_title_with_a_comma_and_skipped_where_it_recurs(save):
     joined = f"Survey, March 2024\n{table(ROWS[:1])}\ufeff{table(ROWS[1:])}"
     assert load_preferences(save("a.csv", joined)).to_list() == ROWS
-    assert read_prompts(save("b.csv", 'prompt\n"Hi, you"\n'))[0] == [{"prompt": "Hi, you"}]
+    for cell in ('"Hi, you"', "Hi, you"):
+        assert read_prompts(save("b.csv", f"prompt\n{cell}\n"))[0] == [{"prompt": "Hi, you"}]
+
+
+def test_a_space_is_part_of_a_reply_unless_it_follows_every_delimiter(save):
+    for text, reply in (('p, "c, d", r, a', "c, d"), ("p, c, r,a", " c")):
+        assert load_preferences(save("a.csv", f"prompt, chosen, rejected, stakeholder\n{text}\n"))["chosen"] == [reply]

@@ -91,9 +91,7 @@ def _read_json(file: Path) -> Records:
 def _read_csv(file: Path) -> Records:
     csv.field_size_limit(MAX_TEXT_LENGTH)
     lines = list(io.StringIO(_read_bytes(file).decode("utf-8-sig"), newline=""))
-    skipped = _header_line(lines)
-    delimiter = max(",;\t", key="".join(lines[skipped : skipped + 1]).count)
-    table = _csv_rows(lines, skipped, delimiter)
+    table = _csv_rows(lines, _header_line(lines))
     header = [name.strip() for name in next(table, ("", []))[1]]
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise ValueError(f"its header has the column {repeated.pop()!r} more than once.")
@@ -111,9 +109,13 @@ def _header_line(lines: list[str]) -> int:
     return next((number for pattern in patterns for number, line in top if re.search(pattern, line)), 0)
 
 
-def _csv_rows(lines: list[str], skipped: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
-    """Each row with the line on which it starts."""
-    table, line = csv.reader(lines[skipped:], delimiter=delimiter, strict=True), skipped + 1
+def _csv_rows(lines: list[str], skipped: int) -> Iterator[tuple[str, list[str]]]:
+    """Each row with the line on which it starts. A header of one cell leaves commas in the texts."""
+    header, first = [*lines[skipped:], "", ""][:2]
+    delimiter = max("\t,;", key=header.count)
+    # A reply's leading space matters, unless one follows every delimiter.
+    spaced = min(header.count(f"{delimiter} "), first.count(f"{delimiter} ")) >= header.count(delimiter) > 0
+    table, line = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=spaced, strict=True), skipped + 1
     try:
         for cells in table:
             yield f"line {line}", cells
