@@ -273,7 +273,7 @@ def test_letter_case_does_not_split_a_stakeholder(save):
 
 
 def test_input_past_a_limit_is_refused_at_its_row(save):
-    with pytest.raises(ValueError, match="line 1001: .*more than 1,000 stakeholders"):
+    with pytest.raises(ValueError, match="line 501: .*more than 500 stakeholders"):
         load_preferences(save("a.jsonl", [ROWS[0] | {"stakeholder": f"rater {i}"} for i in range(2000)]))
     with pytest.raises(ValueError, match="line 1001: .*more than 1,000 rated replies"):
         rated = [{"prompt": "p", "response": str(i), "stars": i % 5} for i in range(2000)]

@@ -2,7 +2,7 @@
 
 MAX_TEXT_LENGTH = 1 << 24
 MAX_REPLIES_TO_A_PROMPT = 1000
-MAX_STAKEHOLDERS = 1000
+MAX_STAKEHOLDERS = 500
 
 
 def check_stakeholder_count(count: int) -> None:
