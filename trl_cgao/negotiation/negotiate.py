@@ -18,7 +18,7 @@ from ..game import (
 )
 from .objective import Objective, log_loss
 from .options import NegotiationOptions
-from .powers import bargaining_powers
+from .powers import bargaining_powers, tension
 from .step_game import StepGame, divide
 
 _RIDGE = 0.02
@@ -66,6 +66,7 @@ def negotiate(
     entitlements: ArrayLike | None = None,
     *,
     previous_weights: ArrayLike | None = None,
+    damped: bool = False,
     **options: Any,
 ) -> Outcome:
     """Choose the stakeholders' weights for the next update.
@@ -77,6 +78,8 @@ def negotiate(
         gains: U, (n,): each stakeholder's gain so far over the reference policy.
         entitlements: w, (n,), at any scale; equal by default. A stakeholder with 0 is only monitored.
         previous_weights: The last step's weights, which `weighting="worst_group"` updates. By default w.
+        damped: Whether η grows with the tension between stakeholders. Between near opposites, a small change of weights
+            moves the gains by much beside their size, and they would swing.
         **options: Any field of `NegotiationOptions`.
     """
     settings = NegotiationOptions(**options)
@@ -105,6 +108,7 @@ def negotiate(
     ridged = agreement + _RIDGE * np.eye(n)
     block, claims = ridged[np.ix_(active, active)], entitlements[active] / entitlements[active].sum()
     powers = among_active(bargaining_powers(block, claims)) if active.any() else entitlements
+    lookahead = settings.lookahead * (max(1, tension(block, claims)) if damped and active.any() else 1)
     if settings.weighting == "worst_group":
         weights = _reweight(previous, scaled_gains, entitlements, settings.worst_group_rate)
     elif settings.weighting == "fixed" or active.sum() < 2:
@@ -115,11 +119,11 @@ def negotiate(
         else:
             known, own_powers = scaled_gains[active], powers[active] / powers[active].sum()
             claims = settings.fairness_weight * claims + settings.consensus_weight * own_powers
-        objective = Objective(block, known, shares[active] / shares[active].sum(), claims, settings.lookahead)
+        objective = Objective(block, known, shares[active] / shares[active].sum(), claims, lookahead)
         # Below the ridge, the predicted response is mostly the ridge's own, so such a stakeholder fades to no signal.
         weights = _fade(among_active(objective.minimize()), entitlements, np.minimum(np.diag(agreement) / _RIDGE, 1))
 
-    payoffs = (scaled_gains + settings.lookahead * ridged @ weights)[entitled]
+    payoffs = (scaled_gains + lookahead * ridged @ weights)[entitled]
     losses = log_loss(payoffs, entitlements[entitled]), log_loss(payoffs, powers[entitled])
     return Outcome(weights, shares, powers, allocation, coalitions, game, *losses)
 

@@ -45,6 +45,7 @@ class Negotiator(ABC):
     """
 
     _telling: ClassVar[float]
+    _damped: ClassVar[bool] = False
 
     def __init__(self, entitlements: ArrayLike, min_gains: Any, state: State, **options: Any) -> None:
         self.entitlements = np.asarray(entitlements, dtype=float)
@@ -148,6 +149,7 @@ class Negotiator(ABC):
             self._recent_gains,
             self.entitlements,
             previous_weights=self.state["previous_weights"],
+            damped=self._damped,
             **self.options.negotiation_options(),
         )
         self.multipliers = floors.multipliers(self.state["debts"] * ~np.isnan(self.min_gains), self._shortfalls())
@@ -161,6 +163,8 @@ class GradientNegotiator(Negotiator):
     """
 
     _telling = 5.0
+    # The agreement of gradients predicts how the gains respond, which that of rewards does only roughly.
+    _damped = True
 
     def __init__(self, entitlements: ArrayLike, width: int, min_gains: Any = None, **options: Any) -> None:
         n = np.size(entitlements)

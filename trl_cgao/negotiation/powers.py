@@ -15,7 +15,16 @@ def bargaining_powers(agreement: np.ndarray, entitlements: np.ndarray) -> np.nda
     Args:
         agreement: Γ, positive definite.
     """
+    powers = _duals(agreement, entitlements) * entitlements
+    return powers / powers.sum()
+
+
+def tension(agreement: np.ndarray, entitlements: np.ndarray) -> float:
+    """How many times as long a step must be, squared, for the same worst share as among independent stakeholders."""
+    return float(_duals(agreement, entitlements) @ entitlements / (entitlements @ entitlements))
+
+
+def _duals(agreement: np.ndarray, entitlements: np.ndarray) -> np.ndarray:
     lengths = np.sqrt(np.diag(agreement))
     root = cholesky(agreement / np.outer(lengths, lengths))
-    duals = nnls(root, solve_triangular(root, entitlements, trans="T"), maxiter=100 * len(lengths))[0]
-    return duals * entitlements / (duals @ entitlements)
+    return nnls(root, solve_triangular(root, entitlements, trans="T"), maxiter=100 * len(lengths))[0]
