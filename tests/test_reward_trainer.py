@@ -177,6 +177,12 @@ def test_long_rows_are_cut_not_dropped(tiny_neo, tmp_path):
 
 def test_a_head_that_would_not_be_trained_is_refused(tiny_neo, tmp_path):
     with pytest.raises(ValueError, match="SEQ_CLS"):
-        build("Reward", tiny_neo, opposed(8), tmp_path, peft=lora(task_type="FEATURE_EXTRACTION", target_modules=["q_proj"]))
+        build(
+            "Reward",
+            tiny_neo,
+            opposed(8),
+            tmp_path,
+            peft=lora(task_type="FEATURE_EXTRACTION", target_modules=["q_proj"]),
+        )
     with pytest.raises(ValueError, match="'torn' must be above 0"):
         build("Reward", tiny_neo, opposed(8), tmp_path, stakeholders={"x": 1, "y": 1, "torn": 0})

@@ -40,7 +40,9 @@ def tables(results: dict[str, Results]) -> Iterator[tuple[str, Table]]:
         joined = {key: [a | b for a, b in zip(own, simulation[key], strict=False)] for key, own in ablation.items()}
         yield "ablation", _ablation(joined, f" {LARGE_BATCH}", [*ABLATIONS, *ALTERNATIVES, "uniform"])
     if tiny := results.get("tiny"):
-        yield "tiny", _ablation(tiny, "", [*ABLATIONS, "uniform"])
+        for learner in LEARNERS:
+            yield f"tiny {learner}", _worst_shares(tiny, learner)
+        yield "tiny", _ablation({k: own for k, own in tiny.items() if "twenty" not in k}, "", [*ABLATIONS, "uniform"])
     for part in ("linearised", "dpo"):
         for setting, seeds in results.get(part, {}).items():
             names = _ATTRIBUTES if setting == "helpsteer" else SOURCES
@@ -54,7 +56,8 @@ def _methods(runs: Runs) -> list[str]:
 
 
 def _over_settings(results: Results, regimes: list[str], figure: Callable[[Runs], np.ndarray]) -> np.ndarray:
-    return np.mean([figure(Runs(results[f"{regime}/{name}"])) for regime, name in product(regimes, SETTINGS)], axis=0)
+    chosen = (seeds for key, seeds in results.items() if key.partition("/")[0] in regimes)
+    return np.mean([figure(Runs(seeds)) for seeds in chosen], axis=0)
 
 
 def _targets(results: Results) -> Table:
