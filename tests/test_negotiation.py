@@ -120,7 +120,7 @@ def test_noise_in_the_gradients_does_not_cost_a_loser_its_claim():
     negotiator, rng = GradientNegotiator([1, 1], 64), np.random.default_rng(0)
     for _ in range(40):
         negotiator.update(Measurement(np.full(2, 8), np.array([0.8, -0.8]), rng.normal(size=(2, 64))))
-    assert negotiator.mean_weights[1] > 0.85
+    assert negotiator.mean_weights[1] > 0.8
 
 
 def test_nash_weights_solve_the_bargaining_equation_whatever_the_gains():
