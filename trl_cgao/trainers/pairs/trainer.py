@@ -87,6 +87,9 @@ class PairTrainer(StakeholderTrainer):
         expected = counts[0] * totals[1:] / totals[0]
         per_label = torch.where(expected > 0, torch.from_numpy(weights) / expected, 0)
         value = (losses.detach().cpu().double() @ per_label).sum() / (counts[1:] @ per_label).clamp(min=1e-30)
+        # Evaluation comes through here too, and not through `training_step`.
+        if not value.isfinite():
+            raise FloatingPointError(f"The loss is not finite after step {self.state.global_step}.")
         return per_label, value
 
     def _keep_for_evaluation(self, labels: Tensor, **more: Tensor) -> None:
