@@ -13,7 +13,7 @@ from scipy.special import softmax
 from trl_cgao import negotiate
 from trl_cgao.negotiation import GradientNegotiator, Measurement, StepGame
 from trl_cgao.negotiation.options import WEIGHTINGS
-from trl_cgao.negotiation.powers import bargaining_powers, tension
+from trl_cgao.negotiation.powers import bargain
 
 every_weighting = pytest.mark.parametrize("weighting", WEIGHTINGS)
 DIRECTIONS = np.array([[1.0, 0.2, 0], [0.9, 0.1, 0.3], [-0.5, 0.8, 0.1]])
@@ -90,15 +90,15 @@ def test_bargaining_with_the_powers_makes_the_worst_share_as_large_as_it_can_be(
     rng = np.random.default_rng(seed)
     directions, w = rng.normal(size=(5, 8)) * rng.uniform(0.2, 2, (5, 1)), rng.dirichlet(np.full(5, 9))
     units = directions / np.linalg.norm(directions, axis=1, keepdims=True) / w[:, None]
-    powers, start = bargaining_powers(directions @ directions.T, w), np.linalg.pinv(directions).sum(axis=1)
+    powers, start = bargain(directions @ directions.T, w).powers, np.linalg.pinv(directions).sum(axis=1)
     nash = minimize(lambda d: d @ d / 2 - powers @ np.log(np.maximum(directions @ d, 1e-9)), start, tol=1e-12).x
     shortest = minimize(lambda d: d @ d, start, constraints={"type": "ineq", "fun": lambda d: units @ d - 1}, tol=1e-12)
     assert (units @ nash).min() / np.linalg.norm(nash) == pytest.approx(shortest.fun**-0.5, rel=1e-3)
 
 
 def test_tension_is_one_among_independent_stakeholders_and_grows_between_opponents():
-    assert tension(np.diag([1.0, 4, 9]), np.array([0.5, 0.3, 0.2])) == pytest.approx(1)
-    assert tension(np.array([[1, -0.9], [-0.9, 1]]), np.full(2, 0.5)) == pytest.approx(10)
+    assert bargain(np.diag([1.0, 4, 9]), np.array([0.5, 0.3, 0.2])).tension == pytest.approx(1)
+    assert bargain(np.array([[1, -0.9], [-0.9, 1]]), np.full(2, 0.5)).tension == pytest.approx(10)
     weights = [negotiate([[1, -0.9], [-0.9, 1]], [0.1, -0.1], damped=damped).weights[1] for damped in (True, False)]
     assert 0.5 < weights[0] < weights[1]
 

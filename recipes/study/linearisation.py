@@ -13,6 +13,7 @@ from store import Store
 
 from trl_cgao import CGAODPOConfig, CGAODPOTrainer
 from trl_cgao.data.load import as_dataset
+from trl_cgao.data.names import names_in
 from trl_cgao.data.rows import ASSISTANT
 from trl_cgao.data.splits import prompt_hashes
 from trl_cgao.forward import GradientProbe
@@ -47,7 +48,7 @@ class Pairs:
 def pairs_of(corpus: str, store: Store) -> Pairs:
     """`corpus` is `assistant`, for HH-RLHF with WebGPT, or `helpsteer`."""
     file = store.folder / f"linearisation/{corpus}.pt"
-    Store(store.folder, store.data_root).once(f"linearisation/{corpus}", _linearise, corpus, store, file)
+    store.patient.once(f"linearisation/{corpus}", _linearise, corpus, store, file)
     saved, reference = torch.load(file, mmap=True), ReferenceCache(None)
     reference.restore(saved["reference"])
     rows = Dataset.from_list(saved["rows"])
@@ -71,8 +72,8 @@ def dpo_trainer(rows: Dataset, stakeholders: list[str], trunk: dict, **options: 
 def _linearise(corpus: str, store: Store, file: Path) -> None:
     sources = SOURCES if corpus == "assistant" else [corpus]
     rows = [row for name in sources for row in rows_of(name, store.data_root)[:_MOST_ROWS]]
-    names, trunk = list(dict.fromkeys(name for row in rows for name in row["preferences"])), {}
-    trainer = dpo_trainer(as_dataset(rows), names, trunk)
+    names, dataset, trunk = names_in(rows), as_dataset(rows), {}
+    trainer = dpo_trainer(dataset, names, trunk)
     model, probe = trainer.model.eval(), GradientProbe(trainer.model)
     gradients, labels = [], []
     for batch in trainer.get_eval_dataloader(trainer.train_dataset):
@@ -85,7 +86,7 @@ def _linearise(corpus: str, store: Store, file: Path) -> None:
         gradients.append(probe.stop())
         labels.append(batch[LABELS])
         trainer.reference_cache.log_probs(batch, lambda sides=sides: sides)
-    kept = trainer.train_dataset.select_columns(as_dataset(rows).column_names).to_list()
+    kept = trainer.train_dataset.select_columns(dataset.column_names).to_list()
     reference = {name: torch.from_numpy(value) for name, value in trainer.reference_cache.state().items()}
     tensors = {"gradients": torch.cat(gradients), "labels": torch.cat(labels), "trunk": trunk, "reference": reference}
     torch.save(tensors | {"rows": kept, "names": names}, file)

@@ -105,8 +105,8 @@ def ppo(store: Store) -> Results:
 
 def _tuned(setting: str, store: Store) -> dict[str, dict]:
     """On the linearised model's validation pairs. The real trainer takes the same options."""
-    patient = Store(store.folder, store.data_root)
-    return patient.once(f"linearised/{setting}/tuned", lambda: tune([RealPairs(setting, s, store) for s in range(6)]))
+    contests = [RealPairs(setting, seed, store) for seed in range(6)]
+    return store.patient.once(f"linearised/{setting}/tuned", tune, contests)
 
 
 PARTS: dict[str, Callable[[Store], Results]] = {

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from store import Store
 
 from trl_cgao import CGAODPOTrainer
-from trl_cgao.evaluation.fairness import shapley_weights
+from trl_cgao.evaluation.pairs import weights_from_labels
 from trl_cgao.forward import SKETCH_WIDTH
 from trl_cgao.records import Record
 from trl_cgao.trainers.dpo.meter import pair_gains
@@ -107,9 +107,8 @@ class RealPairs(Contest):
         labels = self.pairs.labels[rows]
         # For two draws from the reference, the mean squared margin is 4β² times the KL, to second order.
         kl = float(np.mean(margins**2)) / (4 * _BETA**2)
-        votes, known = np.nan_to_num(2 * labels - 1), ~np.isnan(labels)
-        agreement = votes.T @ votes / np.sqrt(np.outer(known.sum(axis=0), known.sum(axis=0)))
-        weights = np.array(list(shapley_weights(agreement, dict.fromkeys(self.pairs.names, 1.0)).values()))
+        known = ~np.isnan(labels)
+        weights = np.array(list(weights_from_labels(labels, dict.fromkeys(self.pairs.names, 1.0)).values()))
         # The same resamples of the prompts serve every run, so that differences between runs are paired.
         counts = np.random.default_rng(0).poisson(size=(_RESAMPLES, self._prompts.max() + 1))[:, self._prompts[rows]]
         counts = np.vstack([np.ones(len(rows)), counts])

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,11 @@ class Store:
     folder: Path
     data_root: str | None
     waits: bool = field(default=True, compare=False)
+
+    @property
+    def patient(self) -> "Store":
+        """For a result without which nothing else can go on."""
+        return replace(self, waits=True)
 
     def once(self, name: str, compute: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """The result saved as `name`, from `compute` if there is none yet."""

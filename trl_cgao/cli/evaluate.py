@@ -60,9 +60,9 @@ def _from_training_recipe(recipe: Recipe) -> Recipe:
     own = {entry.name for kind in (ModelsToEvaluate, EvaluationOptions) for entry in fields(kind)}
     if not (training - own - {"model_name_or_path"}) & recipe.keys():
         return recipe
+    folder = recipe["output_dir"].text if "output_dir" in recipe else None
+    models, run = ([folder], run_of(folder) or {}) if folder else ([], {})
     # Outside DPO, `beta` is the weight of a KL term.
-    models = [recipe["output_dir"].text] if "output_dir" in recipe else []
-    run = next(filter(None, map(run_of, filter(None, models))), {})
     kept = (*_KEPT, "beta") if run.get("method") == "DPO" else _KEPT
     usable = {_RENAMED.get(k, k): v for k, v in recipe.items() if k not in training or k in (*kept, *_RENAMED)}
     implied = {"test_fraction": DataOptions.test_fraction, "models": models}

@@ -19,6 +19,12 @@ from .fairness import Outcomes, numbered, shapley_weights, summarise
 from .policy import Policy, Tokens
 
 
+def weights_from_labels(labels: np.ndarray, entitlements: dict[str, float]) -> dict[str, float]:
+    """Shapley weights from the `labels` (P, n) alone, so that they are the same for every model."""
+    votes, counts = np.nan_to_num(2 * labels - 1), (~np.isnan(labels)).sum(axis=0)
+    return shapley_weights(votes.T @ votes / np.sqrt(np.outer(counts, counts)), entitlements)
+
+
 @dataclass(frozen=True)
 class HeldOutPairs:
     """P pairs as 2P sequences, each chosen reply before its rejected one, tokenised as `CGAODPOTrainer` does it."""
@@ -60,9 +66,7 @@ class HeldOutPairs:
             "accuracy": np.where(labels == 0.5, np.nan, satisfaction),
             "satisfaction": satisfaction,
         }
-        # Agreement from the labels alone, so that the weights are the same for every model.
-        votes, counts = np.nan_to_num(2 * labels - 1), (~np.isnan(labels)).sum(axis=0)
-        weights = shapley_weights(votes.T @ votes / np.sqrt(np.outer(counts, counts)), entitlements)
+        weights = weights_from_labels(labels, entitlements)
         outcomes = Outcomes(metrics, self.prompt_numbers, self.groups)
         return summarise(outcomes, entitlements, weights, seed) | {"unmeasured": unmeasured}
 

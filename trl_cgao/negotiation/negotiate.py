@@ -18,7 +18,7 @@ from ..game import (
 )
 from .objective import Objective, log_loss
 from .options import NegotiationOptions
-from .powers import bargaining_powers, tension
+from .powers import bargain
 from .step_game import StepGame, divide
 
 _RIDGE = 0.02
@@ -107,8 +107,8 @@ def negotiate(
     scaled_gains = gains / (np.abs(gains[entitled]).mean() + settings.gain_floor)
     ridged = agreement + _RIDGE * np.eye(n)
     block, claims = ridged[np.ix_(active, active)], entitlements[active] / entitlements[active].sum()
-    powers = among_active(bargaining_powers(block, claims)) if active.any() else entitlements
-    lookahead = settings.lookahead * (max(1, tension(block, claims)) if damped and active.any() else 1)
+    own_powers, tension = bargain(block, claims) if active.any() else (claims, 1.0)
+    powers, lookahead = among_active(own_powers), settings.lookahead * (max(1, tension) if damped else 1)
     if settings.weighting == "worst_group":
         weights = _reweight(previous, scaled_gains, entitlements, settings.worst_group_rate)
     elif settings.weighting == "fixed" or active.sum() < 2:
@@ -117,7 +117,7 @@ def negotiate(
         if settings.weighting == "nash":
             known, claims = np.zeros(active.sum()), _NASH_FAIRNESS * claims
         else:
-            known, own_powers = scaled_gains[active], powers[active] / powers[active].sum()
+            known = scaled_gains[active]
             claims = settings.fairness_weight * claims + settings.consensus_weight * own_powers
         objective = Objective(block, known, shares[active] / shares[active].sum(), claims, lookahead)
         # Below the ridge, the predicted response is mostly the ridge's own, so such a stakeholder fades to no signal.

@@ -53,12 +53,11 @@ class CarefulTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        if self.args.should_save:
-            # Or one that is being written over would look whole all along.
-            (folder / LAST_FILE).unlink(missing_ok=True)
         try:
             if self.args.should_save:
                 folder.mkdir(parents=True, exist_ok=True)
+                # Or one that is being written over would look whole all along.
+                (folder / LAST_FILE).unlink(missing_ok=True)
                 self._save_own_state(folder)
             super()._save_checkpoint(model, trial)
         except Exception as error:
