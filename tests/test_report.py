@@ -34,7 +34,7 @@ def test_training_ends_with_a_self_contained_page_on_which_names_and_replies_are
     stakeholders = [Stakeholder(name, reward=share_of("abcdefghijklmnop"[i:])) for i, name in enumerate(HOSTILE)]
     prompts = [f"<img src=x onerror=alert({i})>" for i in range(4)]
     online_trainer(
-        "GRPO", tiny_neo, tmp_path, prompts=prompts, stakeholders=stakeholders, save_strategy="epoch"
+        "GRPO", tiny_neo, tmp_path, prompts=prompts, stakeholders=stakeholders, save_samples=True, save_strategy="epoch"
     ).train()
     page = Page(tmp_path / "cgao_report.html")
     assert not page.tags & {"script", "img", "link"}
@@ -53,7 +53,7 @@ def test_training_ends_with_a_self_contained_page_on_which_names_and_replies_are
 
 
 def test_prompts_do_not_follow_the_model_to_the_hub(tiny_neo, tmp_path, monkeypatch):
-    trainer = online_trainer("GRPO", tiny_neo, tmp_path, [share_of("ab")], ["my secret"] * 4)
+    trainer = online_trainer("GRPO", tiny_neo, tmp_path, [share_of("ab")], ["my secret"] * 4, save_samples=True)
     trainer.train()
     trainer.save_model()
 

@@ -16,11 +16,10 @@ from tiny import (
     update_of,
 )
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AutoTokenizer, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from trl_cgao import CGAODPOTrainer, RewardModel
 from trl_cgao.forward import attention, enable_packing, packing, reply_log_probs
-from trl_cgao.trainers.pairs import preparation
 
 
 def documented_varlen_attn(
@@ -62,29 +61,6 @@ def test_the_gpu_layout_is_exact_under_a_stand_in_for_the_kernel(model_type, mon
     assert len(calls) == model.config.num_hidden_layers
     assert relative_error(actual[0], expected[0]) < 1e-3
     assert relative_error(actual[1], expected[1]) < 2e-2
-
-
-@pytest.mark.parametrize("name", ["EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_tokenising_in_batches_gives_trls_tokens(name, monkeypatch):
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    texts = [
-        ("The sky is", " blue.", " green"),
-        ("Merges acr", "oss it", "id"),
-        ("Ends in a space ", "so", f"ended{tokenizer.eos_token}"),
-        ("安全?", "", " 42\n"),
-    ]
-    rows = Dataset.from_list([dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in texts])
-
-    def tokens():
-        tables = (
-            preparation.tokenize_pairs(rows, tokenizer, apart=False),
-            preparation.tokenize_dialogues(rows, tokenizer),
-        )
-        return [{name: table[name][:] for name in table.column_names if name.endswith("_ids")} for table in tables]
-
-    ours = tokens()
-    monkeypatch.setattr(preparation, "_has_plain_texts", lambda *_: False)
-    assert ours == tokens()
 
 
 def test_the_reference_scores_each_pair_once_across_epochs_and_evaluations(tiny_neo, tmp_path, monkeypatch):

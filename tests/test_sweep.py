@@ -65,8 +65,9 @@ def test_an_interrupted_sweep_resumes_to_the_same_frontier(command, tmp_path, mo
         return training_step(trainer, *args)
 
     monkeypatch.setattr(CGAODPOTrainer, "training_step", fail_once)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit, match="130"):
         main([*command, "--output_dir=broken"])
+    assert "Run the same command again to continue the sweep" in capsys.readouterr().err
     main([*command, "--output_dir=broken"])
     assert steps[18:] == [*range(4, 12), *range(12)]
     whole, broken = (json.loads((tmp_path / name / "cgao_sweep.json").read_text()) for name in ("whole", "broken"))

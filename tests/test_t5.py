@@ -88,7 +88,7 @@ def test_dpo_learns_and_its_adapter_loads_and_is_evaluated(tiny_t5, tmp_path):
     trainer = dpo_trainer(tiny_t5, rows[:320], tmp_path, peft=seq2seq_lora(), **ADAM)
     trainer.train()
     trainer.save_model()
-    held_out = Dataset.from_list(rows[320:])
+    held_out = Dataset.from_list([row | {"prompt": row["prompt"] + "?"} for row in rows[320:]])
     gain = trainer.evaluate(held_out)["eval_cgao/gain/a"]
     assert gain > 0.05
     assert AutoPeftModelForSeq2SeqLM.from_pretrained(tmp_path).config.is_encoder_decoder

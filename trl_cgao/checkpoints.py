@@ -1,8 +1,13 @@
-"""Telling whole checkpoints from those that were cut short."""
+"""Telling whole checkpoints from those that were cut short, and a run's own from those of another."""
 
 import json
+import logging
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from tempfile import mkdtemp
+
+logger = logging.getLogger(__name__)
 
 # transformers writes this file last.
 LAST_FILE = "trainer_state.json"
@@ -36,3 +41,29 @@ def find_checkpoint(output_dir: str, given: str | os.PathLike | bool | None) -> 
     if not is_whole(str(given)):
         raise ValueError(f"There is no whole checkpoint at {given} to resume from.")
     return str(given)
+
+
+def holds_model(folder: str | os.PathLike) -> bool:
+    return any(any(Path(folder).glob(f"*model*.{kind}")) for kind in ("safetensors", "bin"))
+
+
+def is_inside(checkpoint: str | None, output_dir: str | os.PathLike) -> bool:
+    return checkpoint is not None and Path(checkpoint).resolve().parent == Path(output_dir).resolve()
+
+
+def set_other_checkpoints_aside(output_dir: str | os.PathLike, resumed_from: str | None) -> None:
+    """Those that are not on the way to the run that now starts would pass for its own, and be deleted as old."""
+    own_steps = step_of(str(resumed_from)) if is_inside(resumed_from, output_dir) else 0
+    later = (path for path in Path(output_dir).glob("checkpoint-*") if step_of(path) > own_steps and is_whole(path))
+    set_aside(later, output_dir)
+
+
+def set_aside(paths: Iterable[Path], folder: str | os.PathLike) -> None:
+    """Move what an earlier run left in `folder` to a new folder there. Trainers upload none with such a name."""
+    if not (paths := sorted(paths)):
+        return
+    aside = Path(mkdtemp(prefix="_superseded-", dir=folder))
+    for path in paths:
+        (target := aside / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+        path.rename(target)
+    logger.warning("An earlier run left %s in %s. It is now in %s.", ", ".join(p.name for p in paths), folder, aside)

@@ -9,6 +9,10 @@ from types import ModuleType
 from typing import Any
 
 
+class InputError(ValueError):
+    """A mistake in what the user gave that can show as late as during a run. The commands print no traceback for it."""
+
+
 def option(default: Any, help: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": help, **metadata})
 

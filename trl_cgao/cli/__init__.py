@@ -2,9 +2,12 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from importlib import import_module
 
+from ..checks import InputError
 from .flags import check_flags, flags_of
+from .terminal import printable
 
 COMMANDS = {
     "demo": "Train a small model on synthetic data, with negotiated and with uniform weights.",
@@ -32,13 +35,24 @@ def main(argv: list[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     name = parser.parse_args(argv[:1]).command
     try:
-        if name != "report":
-            _check_flags(name, argv[1:])
+        job = _prepare(name, argv[1:])
+        job()
+    except InputError as error:
+        parser.exit(2, printable(f"trl-cgao {name}: error: {error}\n"))
+    except KeyboardInterrupt as interrupt:
+        # A run that can be resumed adds a note that says how.
+        parser.exit(130, " ".join([f"\ntrl-cgao {name}: interrupted.", *getattr(interrupt, "__notes__", [])]) + "\n")
+
+
+def _prepare(command: str, argv: list[str]) -> Callable[[], None]:
+    """Whatever goes wrong before the work starts is taken for a mistake in the options or the data."""
+    try:
+        if command != "report":
+            _check_flags(command, argv)
         # Only the chosen command is imported, since torch takes seconds to load.
-        job = import_module(f".{name}", __name__).prepare(argv[1:])
+        return import_module(f".{command}", __name__).prepare(argv)
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        parser.exit(2, f"trl-cgao {name}: error: {error}\n")
-    job()
+        raise InputError(error) from error
 
 
 def _check_flags(command: str, argv: list[str]) -> None:

@@ -14,6 +14,7 @@ from ..data.names import spell_alike
 from ..data.prompts import read_prompts
 from ..data.rows import DEFAULT_STAKEHOLDER, Row, number
 from ..data.splits import prompt_lot, split_by_prompt
+from ..data.styles import restyle
 from ..stakeholder import Stakeholder, as_stakeholders
 from .recipe import structured
 
@@ -63,14 +64,14 @@ class DataOptions:
         numbers = {k: number(v, f"The `{k}` of {name!r}") for k, v in settings.items() if isinstance(v, str)}
         return Stakeholder(name, **settings | numbers)
 
-    def load_pairs(self) -> tuple[Splits, Dropped]:
-        rows, dropped = self._read(read_preferences)
+    def load_pairs(self, style: str | None = None) -> tuple[Splits, Dropped]:
+        rows, dropped = self._read(read_preferences, style)
         if 0 < sum(DEFAULT_STAKEHOLDER in row["preferences"] for row in rows) < len(rows):
             raise ValueError("One source in `data` names no stakeholder. Give it `stakeholder: NAME`.")
         return self._split(self._as_dataset(rows)), dropped
 
-    def load_prompts(self) -> tuple[Splits, Dropped]:
-        rows, dropped = self._read(read_prompts)
+    def load_prompts(self, style: str | None = None) -> tuple[Splits, Dropped]:
+        rows, dropped = self._read(read_prompts, style)
         return self._split(as_table(rows)), dropped
 
     def _as_dataset(self, rows: list[Row]) -> Dataset:
@@ -78,13 +79,25 @@ class DataOptions:
         spell_alike(rows, [stakeholder.name for stakeholder in self.listed_stakeholders() or ()])
         return as_dataset(rows)
 
-    def _read(self, reader: Callable) -> tuple[list[Row], Dropped]:
+    def names_a_style(self) -> bool:
+        """Whether some entry of `data` says how its rows are to be written."""
+        return any(options.get("style") for options, _ in self._sources(read_preferences))
+
+    def _read(self, reader: Callable, style: str | None) -> tuple[list[Row], Dropped]:
+        """Rows stay as they are in their files where they can, since reward functions get them so.
+
+        Args:
+            style: The command's. The trainer applies it when it tokenises.
+        """
         rows: list[Row] = []
         dropped: Dropped = {}
         for options, max_rows in list(self._sources(reader)):
-            kept, reasons = reader(**options)
+            kept, reasons = reader(**({"style": style} if style == "plain" else {}) | options)
             rows += kept if max_rows is None else sorted(kept, key=lambda row: prompt_lot(row, "sample"))[:max_rows]
             dropped[options["source"]] = dict(reasons + Counter(dropped.get(options["source"], {})))
+        # One table cannot hold both text and messages.
+        if style is not None and len({type(row["prompt"]) for row in rows}) > 1:
+            rows = [restyle(row, style) for row in rows]
         return rows, dropped
 
     def _sources(self, reader: Callable) -> Iterator[tuple[dict[str, Any], int | None]]:

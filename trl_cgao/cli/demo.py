@@ -52,8 +52,6 @@ def _trainer(options: DemoOptions, weighting: str, rows: datasets.Dataset) -> CG
         max_steps=options.max_steps,
         seed=options.seed,
         learning_rate=2e-4,
-        # pythia-70m's logits are too large for bfloat16.
-        bf16=False,
         activation_checkpointing=False,
         save_strategy="no",
         logging_steps=20,

@@ -14,6 +14,7 @@ from transformers import ProgressCallback, Trainer
 from ..records import REPORT_FILE
 from ..report import Result
 from ..report.page import METRICS
+from .terminal import printable
 
 
 class CompactProgress(ProgressCallback):
@@ -69,7 +70,11 @@ def print_results(record: Mapping[str, Any], metrics: Mapping[str, float], outpu
         "prompts": column(metrics, "test_cgao/prompts/", "d"),
     }
     shown = {title: cells for title, cells in columns.items() if any(cells)}
-    note = "Figures are on the test split; ± is one standard error." if metrics else "No prompt fell in the test split."
+    note = (
+        "Figures are on the test split; ± is one standard error."
+        if metrics
+        else "The test split has no held-out prompt."
+    )
     caption = f"{note} The model and {REPORT_FILE} are in {output_dir}."
     print_table(list(shown), map(list, zip(*shown.values(), strict=True)), caption)
 
@@ -97,8 +102,8 @@ def print_table(header: list[str], rows: Iterable[list[str]], caption: str) -> N
     for index, title in enumerate(header):
         table.add_column(title, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     # Names come from users' files, so nothing in them is markup.
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(table)
-    console.print(caption, soft_wrap=True)
+    console.print(printable(caption), soft_wrap=True)

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ..checks import option
+from ..data.row_format import RowFormat
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.options import EvaluationOptions
 from ..records import EVALUATION_FILE, REPORT_FILE, RUN_FILE, run_of, write_record
@@ -14,9 +15,10 @@ from ..trainers.ppo.config import CGAOPPOConfig
 from .data_options import DataOptions
 from .display import hide_set_up_bars, print_evaluation
 from .held_out_options import HeldOutOptions
-from .model_options import ModelOptions
+from .model_options import ModelOptions, default_style
 from .options import Recipe, parse_options
 from .recipe import Entry
+from .terminal import print_lines
 from .training import Job
 
 # What a training recipe calls one of our options, where it means the same.
@@ -48,8 +50,13 @@ def prepare(argv: list[str]) -> Job:
     hide_set_up_bars()
     if data.data_root:
         options.benchmarks = [b if "=" in b else f"{b}={Path(data.data_root, b.lower())}" for b in options.benchmarks]
-    dataset = data.load_held_out([*models, *filter(None, [options.reference])]) if data.data else None
-    evaluation = Evaluation(models, dataset, data.listed_stakeholders(), data.reward_model, options)
+    dataset = data.load_held_out(options.style) if data.data else None
+
+    def default_format(name: str) -> RowFormat:
+        is_open = dataset is not None and not (options.style or data.names_a_style())
+        return RowFormat(default_style(name, trust_remote_code=options.trust_remote_code) if is_open else "plain")
+
+    evaluation = Evaluation(models, dataset, data.listed_stakeholders(), data.reward_model, options, default_format)
     folder.mkdir(parents=True, exist_ok=True)
     return partial(_run, evaluation, folder)
 
@@ -74,4 +81,4 @@ def _run(evaluation: Evaluation, folder: Path) -> None:
     results = write_report([folder], folder / REPORT_FILE)
     for result in results:
         print_evaluation(result)
-    print(*summary(results), f"The report is {folder / REPORT_FILE}.", sep="\n")
+    print_lines(*summary(results), f"The report is {folder / REPORT_FILE}.")

@@ -1,14 +1,18 @@
 """The part of a recipe that says which model to train."""
 
+import copy
+import gc
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from accelerate import PartialState
+from peft import PeftConfig
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from ..forward import is_adapter, load_language_model, task_of
-from ..rewards.loading import load_tokenizer
+from ..data.row_format import RowFormat
+from ..forward import is_adapter, load_tokenizer, task_of
+from ..forward.loading import file_options
 
 logger = logging.getLogger(__name__)
 
@@ -25,37 +29,54 @@ class ModelOptions(ModelConfig):
         },
     )
 
-    def trainer_arguments(self, args: Any) -> dict[str, Any]:
-        """The arguments that give a TRL trainer this model. Sets `args.model_init_kwargs`."""
-        if not (name := self.model_name_or_path):
+    def loading(self, args: Any) -> dict[str, Any]:
+        """The arguments of `from_pretrained`, with a `dtype` only if the user chose one."""
+        if not self.model_name_or_path:
             raise ValueError("`model_name_or_path` is required.")
-        continues = is_adapter(name, self.model_revision)
-        # Small updates vanish in bfloat16 weights, so only frozen ones get that type.
-        dtype = self.dtype or ("bfloat16" if args.bf16 and (self.use_peft or continues) else "float32")
-        loading = {
-            "revision": self.model_revision,
-            "trust_remote_code": args.trust_remote_code,
-            "attn_implementation": self.attn_implementation,
-            "dtype": dtype,
-        } | (args.model_init_kwargs or {})
-        # Without a type, 4-bit layers would compute in float32.
-        quantization = get_quantization_config(replace(self, dtype=dtype))
-        if not continues:
-            args.model_init_kwargs = loading
-            if (adapter := get_peft_config(self)) and adapter.task_type == "CAUSAL_LM":
-                adapter.task_type = task_of(name, **loading)
-            return {"model": name, "peft_config": adapter, "quantization_config": quantization}
-        if quantization is not None:
-            loading |= {"quantization_config": quantization, "device_map": {"": PartialState().device}}
-        model = self.load_adapter(name, **loading)
-        adapter = model.peft_config["default"]
-        if self.use_peft and (getattr(adapter, "r", None), getattr(adapter, "lora_alpha", None)) != (
-            self.lora_r,
-            self.lora_alpha,
-        ):
-            logger.warning("%s is an adapter, so its own settings hold and the `lora_` options do not.", name)
-        tokenizer = load_tokenizer(name, model, trust_remote_code=args.trust_remote_code)
-        return {"model": model, "processing_class": tokenizer}
+        own = {"revision": self.model_revision, "attn_implementation": self.attn_implementation}
+        chosen = {"dtype": self.dtype} if self.dtype else {}
+        return own | {"trust_remote_code": args.trust_remote_code} | chosen | (args.model_init_kwargs or {})
 
-    def load_adapter(self, name: str, **loading: Any) -> Any:
-        return load_language_model(name, is_trainable=True, **loading)
+    def build_trainer(self, make: Callable[..., Any], args: Any) -> Any:
+        """`make(args=…, model=…, …)`, with the arguments that give a trainer this model."""
+        name, loading = self.model_name_or_path, self.loading(args)
+        adapter = self._new_adapter(loading)
+        # Small updates vanish in bfloat16 weights, so only frozen ones get that type.
+        is_frozen = adapter is not None or is_adapter(name, **loading)
+        dtype = loading.get("dtype") or ("bfloat16" if args.bf16 and is_frozen else "float32")
+
+        def build(dtype: str) -> Any:
+            own_args = copy.copy(args)
+            own_args.model_init_kwargs = loading | {"dtype": dtype}
+            # Without a type, 4-bit layers would compute in float32.
+            quantization = get_quantization_config(replace(self, dtype=dtype))
+            return make(args=own_args, model=name, peft_config=copy.deepcopy(adapter), quantization_config=quantization)
+
+        trainer = build(dtype)
+        if trainer.precision == "raised" and dtype == "bfloat16" and "dtype" not in loading:
+            # The weights were rounded as they were loaded, and `evaluate` will not round them.
+            del trainer
+            gc.collect()
+            trainer = build("float32")
+        return trainer
+
+    def _new_adapter(self, loading: dict[str, Any]) -> Any:
+        name = self.model_name_or_path
+        if is_adapter(name, **loading):
+            saved = PeftConfig.from_pretrained(name, **file_options(loading))
+            sizes = getattr(saved, "r", None), getattr(saved, "lora_alpha", None)
+            if self.use_peft and sizes != (self.lora_r, self.lora_alpha):
+                logger.warning("%s is an adapter, so its own settings hold and the `lora_` options do not.", name)
+            return None
+        if (adapter := get_peft_config(self)) and adapter.task_type == "CAUSAL_LM":
+            adapter.task_type = task_of(name, **loading)
+        return adapter
+
+
+def default_style(name: str, **loading: Any) -> str:
+    """`chat` for a model with a chat template, unless it was last trained here without that."""
+    trained = RowFormat.of(name)
+    if (trained and trained.style != "chat") or load_tokenizer(name, **loading).chat_template is None:
+        return "plain"
+    logger.warning("Rows go through the chat template of %s. To use them as they are, add `--style plain`.", name)
+    return "chat"

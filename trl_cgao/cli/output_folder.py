@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 from datasets import Dataset
 from filelock import FileLock, Timeout
 
-from ..checkpoints import find_checkpoint, last_whole_checkpoint, step_of
+from ..checkpoints import find_checkpoint, holds_model, is_inside, last_whole_checkpoint, set_other_checkpoints_aside
 from ..records import Record, digest, read_record, write_record
 from .recipe import structured
 
@@ -22,6 +21,11 @@ logger = logging.getLogger(__name__)
 
 # Trainers upload no file whose name starts with an underscore.
 _COMMAND_FILE, _LOCK_FILE = "_cgao_command.json", "_cgao.lock"
+# Names that a file of the user's own could have too.
+_SAVED_WITH_A_MODEL = (
+    *("config.json", "adapter_config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
+)
 _NO_BEARING_ON_THE_RESULT = ("output_dir", "run_name", "local_rank", "disable_tqdm", "resume_from_checkpoint")
 
 
@@ -38,9 +42,10 @@ class OutputFolder:
 
     def __init__(self, args: Any, settings: str) -> None:
         self._path, self._writes = Path(args.output_dir), args.should_save
+        self._is_resumable = not args.save_only_model
         self._found = earlier, last = self._look()
         asked = str(args.resume_from_checkpoint)
-        is_interrupted = earlier.get("settings") == settings and not earlier["finished"] and not args.save_only_model
+        is_interrupted = earlier.get("settings") == settings and not earlier["finished"] and self._is_resumable
         if is_interrupted and (asked == earlier["asked"] or args.resume_from_checkpoint is None):
             self._command, self.checkpoint = earlier, last or earlier["start"]
             if self.checkpoint:
@@ -48,7 +53,7 @@ class OutputFolder:
             return
         self.checkpoint = find_checkpoint(args.output_dir, args.resume_from_checkpoint)
         self._command = {"settings": settings, "asked": asked, "start": self.checkpoint}
-        if not self._continues_own:
+        if not is_inside(self.checkpoint, self._path):
             protect_earlier_run(self._path)
 
     @contextmanager
@@ -60,24 +65,26 @@ class OutputFolder:
         with locked(self._path):
             if self._look() != self._found:
                 raise SystemExit(f"Another run wrote to {self._path} while this one was starting.")
-            self._set_later_checkpoints_aside()
+            # First, so that the same command never takes another run's checkpoint for its own.
+            set_other_checkpoints_aside(self._path, self.checkpoint)
             write_record(self._command | {"finished": False}, self._path / _COMMAND_FILE)
-            yield
+            try:
+                yield
+            except KeyboardInterrupt as interrupt:
+                interrupt.add_note(self._how_to_resume())
+                raise
             write_record(self._command | {"finished": True}, self._path / _COMMAND_FILE)
 
-    @property
-    def _continues_own(self) -> bool:
-        return self.checkpoint is not None and Path(self.checkpoint).resolve().parent == self._path.resolve()
+    def _how_to_resume(self) -> str:
+        if (checkpoint := last_whole_checkpoint(self._path) or self._command["start"]) is None:
+            return "There is no checkpoint yet, so the same command starts again. They come every `--save_steps`."
+        if not self._is_resumable:
+            return f"To continue, add `--resume_from_checkpoint {checkpoint}` to the same command."
+        return f"Run the same command again to continue from {checkpoint}."
 
     def _look(self) -> tuple[Record, str | None]:
         file = self._path / _COMMAND_FILE
         return read_record(file) if file.exists() else {}, last_whole_checkpoint(self._path)
-
-    def _set_later_checkpoints_aside(self) -> None:
-        """After going back to an earlier checkpoint, they would pass for this run's."""
-        resumed = self._continues_own and step_of(str(self.checkpoint))
-        while resumed and (last := last_whole_checkpoint(self._path)) and step_of(last) > resumed:
-            Path(last).rename(Path(mkdtemp(prefix="_superseded-", dir=self._path), Path(last).name))
 
 
 @contextmanager
@@ -91,21 +98,29 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def protect_earlier_run(output_dir: str | Path) -> None:
-    if any(Path(output_dir).glob("*model*.safetensors")):
+    if holds_model(output_dir):
         raise ValueError(f"{output_dir} already holds a trained model. Delete it, or choose another `--output_dir`.")
     if last := last_whole_checkpoint(output_dir):
         raise ValueError(
             f"{output_dir} holds an unfinished run that this command would not repeat exactly. "
             f"To continue it all the same, add `--resume_from_checkpoint {last}`."
         )
+    theirs = [file for name in _SAVED_WITH_A_MODEL for file in Path(output_dir).glob(name)]
+    if theirs and not Path(output_dir, _COMMAND_FILE).exists():
+        raise ValueError(f"Saving the model would write over {theirs[0]}. Choose another `--output_dir`.")
 
 
 def settings_digest(args: Any, options: list[Any], splits: Mapping[str, Dataset]) -> str:
     """Stands for all that decides a run's result: its config, other `options` and data. Options can hold secrets."""
     config = {name: value for name, value in args.to_dict().items() if name not in _NO_BEARING_ON_THE_RESULT}
-    others = list(map(asdict, options))
     data = [digest(batch) for split in splits.values() for batch in split.iter(1000)]
-    return digest([config, args.world_size, others, data, list(map(_file_digest, _files_named_in(others)))])
+    return digest([config, args.world_size, options_digest(options), data])
+
+
+def options_digest(options: list[Any]) -> str:
+    """Stands for some dataclasses of options, and for the files that they name."""
+    values = list(map(asdict, options))
+    return digest([values, list(map(_file_digest, _files_named_in(values)))])
 
 
 def _files_named_in(options: Any, key: str = "") -> Iterator[Path]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..records import REPORT_FILE
 from . import COMMANDS
+from .terminal import print_lines
 
 
 def prepare(argv: list[str]) -> Callable[[], None]:
@@ -27,4 +28,4 @@ def prepare(argv: list[str]) -> Callable[[], None]:
     if file.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"`--output` must name an .html file, got {file}.")
     lines = summary(write_report(options.folders, file, **precision), **precision)
-    return lambda: print(*lines, f"The report is {file}.", sep="\n")
+    return lambda: print_lines(*lines, f"The report is {file}.")

@@ -1,9 +1,7 @@
 """`trl-cgao reward`"""
 
 from dataclasses import dataclass
-from typing import Any
 
-from ..rewards.loading import load_classifier
 from ..trainers.reward.config import CGAORewardConfig
 from ..trainers.reward.trainer import CGAORewardTrainer
 from .data_options import DataOptions
@@ -14,9 +12,6 @@ from .training import Job, prepare_training
 @dataclass
 class RewardModelOptions(ModelOptions):
     lora_task_type: str = "SEQ_CLS"
-
-    def load_adapter(self, name: str, **loading: Any) -> Any:
-        return load_classifier(name, is_trainable=True, **loading)
 
 
 OPTIONS = (DataOptions, RewardModelOptions, CGAORewardConfig)

@@ -3,30 +3,29 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from datasets import DatasetDict
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig
 
+from ..checks import check_choice
+from ..data.load import as_table
 from ..data.rows import Row, labels_of
-from ..trainers.careful import CarefulTrainer
-from ..trainers.config import pick_hardware
+from ..data.styles import STYLES
+from ..data.tokens import TEMPLATE_COLUMNS
+from ..trainers.config import StyleOption, pick_hardware
+from ..trainers.sft import CarefulSFTTrainer
 from .data_options import DataOptions
 from .display import hide_set_up_bars, show_compact_progress
 from .model_options import ModelOptions
 from .options import parse_options
 from .output_folder import OutputFolder, settings_digest
-from .seen_prompts import remember_prompts
-from .training import Job
+from .training import Job, build_trainer
 
 
 @dataclass
-class SFTOptions(SFTConfig):
+class SFTOptions(StyleOption, SFTConfig):
     def __post_init__(self) -> None:
         pick_hardware(self)
+        check_choice("style", self.style or "plain", STYLES)
         super().__post_init__()
-
-
-class _Trainer(CarefulTrainer, SFTTrainer):
-    pass
 
 
 OPTIONS = (DataOptions, ModelOptions, SFTOptions)
@@ -37,17 +36,16 @@ def prepare(argv: list[str]) -> Job:
     hide_set_up_bars()
     if data.stakeholders is not None:
         raise ValueError("`stakeholders` has no effect on SFT, which counts every row alike.")
-    splits = DatasetDict(data.load_pairs()[0]).map(_preferred_reply, remove_columns=["chosen", "rejected"])
+    splits = {
+        name: as_table(list(map(_with_preferred_reply, pairs)))
+        for name, pairs in data.load_pairs(args.style)[0].items()
+    }
     folder = OutputFolder(args, settings_digest(args, [data, model], splits))
-    trainer = _Trainer(
-        args=args, train_dataset=splits["train"], eval_dataset=splits.get("validation"), **model.trainer_arguments(args)
-    )
+    trainer = build_trainer(CarefulSFTTrainer, data, model, args, splits, folder.checkpoint)
     show_compact_progress(trainer)
 
     def run() -> None:
         with folder.in_use():
-            if args.should_save:
-                remember_prompts(splits, model.model_name_or_path, args.output_dir)
             trainer.train(folder.checkpoint)
             trainer.save_model()
         trainer.accelerator.print(f"The model is in {args.output_dir}.")
@@ -56,5 +54,6 @@ def prepare(argv: list[str]) -> Job:
     return run
 
 
-def _preferred_reply(row: Row) -> Row:
-    return {"completion": row["chosen" if fmean(labels_of(row).values()) >= 0.5 else "rejected"]}
+def _with_preferred_reply(row: Row) -> Row:
+    preferred = row["chosen" if fmean(labels_of(row).values()) >= 0.5 else "rejected"]
+    return {name: row[name] for name in ("prompt", *TEMPLATE_COLUMNS) if name in row} | {"completion": preferred}

@@ -62,7 +62,11 @@ class _Sweep:
 
     def __call__(self) -> None:
         with locked(self._folder) if self._training.args.should_save else nullcontext():
-            self._run_all()
+            try:
+                self._run_all()
+            except KeyboardInterrupt as interrupt:
+                interrupt.add_note("Run the same command again to continue the sweep.")
+                raise
 
     def _run_all(self) -> None:
         state, file = self._training.args.distributed_state, self._folder / SWEEP_FILE

@@ -1,24 +1,30 @@
 """The steps that the training commands share."""
 
 import copy
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 
+from ..data.seen_prompts import SeenPrompts, without_prompts
 from ..evaluation.replies import sample_beside_reference
 from ..report import Result, summary
 from ..stakeholder import Stakeholder
+from ..trainers.careful import prompts_in
 from ..trainers.dpo.trainer import CGAODPOTrainer
 from ..trainers.pairs.labels import count_labels, find_stakeholders
-from .data_options import DataOptions
+from .data_options import DataOptions, Splits
 from .display import hide_set_up_bars, print_results, show_compact_progress
-from .model_options import ModelOptions
+from .model_options import ModelOptions, default_style
 from .options import parse_options
-from .output_folder import OutputFolder, settings_digest
+from .output_folder import OutputFolder, options_digest, settings_digest
 from .reward_options import RewardOptions
-from .seen_prompts import remember_prompts
+from .terminal import print_lines
+
+logger = logging.getLogger(__name__)
 
 Job = Callable[[], None]
 
@@ -46,10 +52,10 @@ class Training:
         if isinstance(data, RewardOptions):
             self.stakeholders = data.rewarded_stakeholders(args.reward_weights)
             args.reward_weights = None
-            self.splits, self._dropped = data.load_prompts()
+            self.splits, self._dropped = data.load_prompts(args.style)
         else:
             listed = data.listed_stakeholders()
-            self.splits, self._dropped = data.load_pairs()
+            self.splits, self._dropped = data.load_pairs(args.style)
             self.stakeholders = find_stakeholders(listed, self.splits["train"], self.splits)
 
     def settings(self) -> str:
@@ -57,20 +63,16 @@ class Training:
 
     def check_all_are_tested(self, names: list[str]) -> None:
         if not isinstance(self.data, RewardOptions):
-            counts = count_labels(self.splits["test"], "test", names)
+            seen = SeenPrompts.of([self.model.model_name_or_path]).all
+            counts = count_labels(without_prompts(self.splits["test"], seen), "test", names)
             if missing := [name for name in names if not counts[name]]:
                 raise ValueError(f"The stakeholder {missing[0]!r} has no row in the test split. Raise `test_fraction`.")
 
     def trainer(self, stakeholders: list[Stakeholder], output_dir: str, checkpoint: str | None) -> Any:
         args = copy.copy(self.args)
-        args.output_dir, args.resume_from_checkpoint = output_dir, checkpoint
-        trainer = self._trainer_class(
-            args=args,
-            stakeholders=stakeholders,
-            train_dataset=self.splits["train"],
-            eval_dataset=self.splits.get("validation"),
-            **self.model.trainer_arguments(args),
-        )
+        args.output_dir = output_dir
+        make = partial(self._trainer_class, stakeholders=stakeholders)
+        trainer = build_trainer(make, self.data, self.model, args, self.splits, checkpoint)
         forgets_reference = getattr(args, "precompute_ref_log_probs", False) and not is_peft_model(trainer.model)
         if forgets_reference and "test" in self.splits:
             raise ValueError(
@@ -79,17 +81,41 @@ class Training:
         if isinstance(trainer, CGAODPOTrainer):
             trainer.reference_cache = self._reference_cache = self._reference_cache or trainer.reference_cache
         trainer.dropped_rows.update(self._dropped)
-        if checkpoint is not None:
-            trainer.follow_checkpoint(checkpoint)
         return trainer
 
     def run(self, trainer: Any) -> None:
-        if trainer.args.should_save:
-            remember_prompts(self.splits, self.model.model_name_or_path, trainer.args.output_dir)
-        metrics = train_and_test(trainer, self.splits.get("test"))
+        metrics = train_and_test(trainer, held_out(self.splits, "test", trainer.seen_prompts.all))
         if trainer.is_world_process_zero():
             print_results(record := trainer.record(), metrics, trainer.args.output_dir)
-            print(*summary([Result("", record)]), sep="\n")
+            print_lines(*summary([Result("", record)]))
+
+
+def build_trainer(
+    make: Callable[..., Any], data: DataOptions, model: ModelOptions, args: Any, splits: Splits, checkpoint: str | None
+) -> Any:
+    """A trainer that is ready to start, or to resume from `checkpoint`. `make` takes the arguments of TRL's."""
+    args, name = copy.copy(args), model.model_name_or_path
+    args.resume_from_checkpoint = checkpoint
+    if args.style is None and not data.names_a_style():
+        args.style = default_style(checkpoint or name, **model.loading(args))
+    validation = held_out(splits, "validation", SeenPrompts.of([name, checkpoint or ""]).trained)
+    trainer = model.build_trainer(partial(make, train_dataset=splits["train"], eval_dataset=validation), args)
+    # People choose between runs by their validation figures.
+    trainer.seen_prompts.validated |= prompts_in(validation)
+    trainer.settings["the data, model or reward options"] = options_digest([data, model])
+    if checkpoint is not None:
+        trainer.follow_checkpoint(checkpoint)
+    return trainer
+
+
+def held_out(splits: Splits, name: str, seen: set[int]) -> Dataset | None:
+    """A split without the prompts of an earlier stage or checkpoint, whose data or fractions may have been others."""
+    if name not in splits:
+        return None
+    unseen = without_prompts(splits[name], seen)
+    if left_out := len(splits[name]) - len(unseen):
+        logger.warning("Left out of the %s split: %d rows whose prompts the model has seen.", name, left_out)
+    return unseen if len(unseen) else None
 
 
 def train_and_test(trainer: Any, test: Dataset | None, save: bool = True) -> dict[str, float]:
@@ -99,7 +125,7 @@ def train_and_test(trainer: Any, test: Dataset | None, save: bool = True) -> dic
     if save:
         trainer.save_model()
     metrics = {} if test is None else trainer.evaluate(test, metric_key_prefix="test")
-    if save and test is not None and isinstance(trainer, CGAODPOTrainer):
+    if save and trainer.args.save_samples and test is not None and isinstance(trainer, CGAODPOTrainer):
         trainer.record_extras["samples"] = sample_beside_reference(trainer, test)
     trainer.reports = True
     if save:

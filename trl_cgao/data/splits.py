@@ -32,17 +32,17 @@ def split_by_prompt(
 
 def prompt_lot(row: Row, seed: int | str) -> float:
     """A number in [0, 1) that looks random, and is the same for rows with the same prompt."""
-    return _hash(row, seed) / _HASHES
+    return prompt_hash(row, seed) / _HASHES
 
 
 def prompt_hashes(dataset: datasets.Dataset, seed: int | str = 0) -> list[int]:
     """For each row, a number that stands for its prompt's words."""
     if "prompt" in dataset.column_names and None not in (prompts := dataset["prompt"][:]):
-        return [_hash({"prompt": prompt}, seed) for prompt in prompts]
-    return [_hash(row, seed) for row in dataset]
+        return [prompt_hash({"prompt": prompt}, seed) for prompt in prompts]
+    return [prompt_hash(row, seed) for row in dataset]
 
 
-def _hash(row: Row, seed: int | str) -> int:
+def prompt_hash(row: Row, seed: int | str = 0) -> int:
     if row.get("prompt") is None:
         row = separate_prompt(row["chosen"], row["rejected"])
     turns = restyle({"prompt": row["prompt"]}, "chat")["prompt"]

@@ -1,6 +1,8 @@
 """Writing rows in one style, so that sources can be mixed without the style giving the stakeholder away."""
 
+import json
 import re
+from collections.abc import Iterable
 
 from .rows import ASSISTANT, HUMAN, Row, Text
 
@@ -11,17 +13,34 @@ _MARKERS = {role: marker for marker, role in _ROLES.items()}
 
 def restyle(row: Row, style: str) -> Row:
     """`row` as HH-RLHF's text (`dialogue`), as lists of messages (`chat`), or as it is (`plain`)."""
-    if style == "plain" or (style == "dialogue" and _is_transcript(row["prompt"])):
+    if style == "plain" or (style == "dialogue" and is_transcript(row["prompt"])):
         return row
-    prompt = _messages(row["prompt"].removesuffix(ASSISTANT) if _is_transcript(row["prompt"]) else row["prompt"], HUMAN)
-    replies = {side: _messages(row[side], ASSISTANT) for side in ("chosen", "rejected") if side in row}
+    prompt = _messages(row["prompt"].removesuffix(ASSISTANT) if is_transcript(row["prompt"]) else row["prompt"], HUMAN)
+    replies = {side: _messages(row[side], ASSISTANT) for side in ("chosen", "rejected", "completion") if side in row}
     if style == "chat":
         return row | {"prompt": prompt} | replies
     spoken = {side: as_transcript(reply).removeprefix(ASSISTANT) for side, reply in replies.items()}
     return row | {"prompt": as_transcript(prompt) + ASSISTANT} | spoken
 
 
-def _is_transcript(text: Text) -> bool:
+def style_of(prompts: Iterable[Text]) -> str:
+    """The style in which all these prompts are written."""
+    styles = {"dialogue" if is_transcript(p) else "plain" if isinstance(p, str) else "chat" for p in prompts}
+    return styles.pop() if len(styles) == 1 else "chat" if "chat" in styles else "plain"
+
+
+def as_plain_text(text: Text) -> str:
+    """What was said, without who said it. A call of a tool is written out as JSON."""
+    turns = _messages(text.removesuffix(ASSISTANT) if isinstance(text, str) else text, HUMAN)
+    parts: list[str] = []
+    for turn in turns:
+        content = turn.get("content") or ""
+        parts += [content] if isinstance(content, str) else [part.get("text") or "" for part in content]
+        parts += [json.dumps(call, ensure_ascii=False) for call in turn.get("tool_calls") or ()]
+    return "\n\n".join(filter(None, map(str.strip, parts)))
+
+
+def is_transcript(text: Text) -> bool:
     return isinstance(text, str) and text.startswith(HUMAN) and text.endswith(ASSISTANT)
 
 

@@ -1,19 +1,31 @@
-"""Fitting a tokenised prompt and its replies into a length limit."""
+"""Fitting a prompt and its replies into a length limit. What is cut first is the oldest part of the prompt."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+Chat = list[dict[str, Any]]
 
 _PROMPT_PART_BESIDE_CUT_REPLIES = 4
+_INSTRUCTING_ROLES = ("system", "developer")
+
+
+def room_for_prompt(max_length: int, reply_length: int, fixed: int = 0) -> int:
+    """The most tokens that a prompt may keep, of which `fixed` cannot be cut.
+
+    Only a reply that could not fit beside any prompt loses its end. The prompt then keeps up to a quarter of the room.
+    """
+    if (room := max_length - reply_length) > fixed:
+        return room
+    return fixed + max(1, (max_length - fixed) // _PROMPT_PART_BESIDE_CUT_REPLIES)
 
 
 def truncate(
     prompt: list[int], replies: list[list[int]], max_length: int, bos_token_id: int | None
 ) -> tuple[list[int], list[list[int]]]:
-    """Cut the oldest part of the prompt, so that it fits with each reply.
-
-    Only a reply that could not fit even so loses its end. The prompt then keeps up to a quarter of `max_length`.
-    """
-    room = max_length - max(map(len, replies))
-    if room < 1:
-        room = max(1, max_length // _PROMPT_PART_BESIDE_CUT_REPLIES)
-    prompt = cut_prompt(prompt, room, bos_token_id)
+    """Cut the tokens of a plain prompt, and if need be of its replies, so that it fits with each of them."""
+    prompt = cut_prompt(prompt, room_for_prompt(max_length, max(map(len, replies), default=0)), bos_token_id)
     return prompt, [reply[: max_length - len(prompt)] for reply in replies]
 
 
@@ -23,3 +35,50 @@ def cut_prompt(prompt: list[int], length: int, bos_token_id: int | None) -> list
         return prompt
     start = prompt[:1] if prompt[0] == bos_token_id and length > 1 else []
     return start + prompt[len(start) - length :]
+
+
+def cut_chat(chat: Chat, fits: Callable[[Chat], bool]) -> Chat | None:
+    """The most of `chat` that `fits`, or None if not even `bare_chat` does.
+
+    The system message stays whole. The oldest exchanges go first, and then the start of the last one's text.
+    """
+    instructions, turns, starts = _parts(chat)
+    dropped = bisect_left(starts, True, key=lambda start: fits(instructions + turns[start:]))
+    if dropped < len(starts):
+        return instructions + turns[starts[dropped] :]
+    last = turns[starts[-1] :]
+    cuts = range(_characters(last) + 1)
+    cut = bisect_left(cuts, True, key=lambda size: fits(instructions + _without_start(last, size)))
+    return instructions + _without_start(last, cut) if cut in cuts else None
+
+
+def bare_chat(chat: Chat) -> Chat:
+    """What `cut_chat` never removes: the system message, and the last exchange without its text."""
+    instructions, turns, starts = _parts(chat)
+    last = turns[starts[-1] :]
+    return instructions + _without_start(last, _characters(last))
+
+
+def _parts(chat: Chat) -> tuple[Chat, Chat, list[int]]:
+    """The system messages, the other turns, and where among those each exchange starts."""
+    instructions = list(takewhile(lambda turn: turn["role"] in _INSTRUCTING_ROLES, chat))
+    turns = chat[len(instructions) :]
+    # Templates want the user to speak first, and a tool's result makes no sense without its call.
+    return (
+        instructions,
+        turns,
+        [index for index, turn in enumerate(turns) if index == 0 or turn["role"] == "user"] or [0],
+    )
+
+
+def _characters(turns: Chat) -> int:
+    return sum(len(text) for turn in turns if isinstance(text := turn.get("content"), str))
+
+
+def _without_start(turns: Chat, characters: int) -> Chat:
+    shortened = []
+    for turn in turns:
+        if isinstance(text := turn.get("content"), str):
+            turn, characters = turn | {"content": text[characters:]}, max(0, characters - len(text))
+        shortened.append(turn)
+    return shortened

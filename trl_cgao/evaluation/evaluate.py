@@ -1,16 +1,20 @@
 """Several models, measured alike."""
 
 import logging
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from accelerate import PartialState
 from datasets import Dataset
+from transformers import TrainerState
 
-from ..checks import import_extra
+from ..checks import InputError, import_extra
+from ..data.row_format import RowFormat
+from ..data.seen_prompts import SeenPrompts, without_prompts
 from ..forward import check_language_model, is_adapter
 from ..hardware import has_accelerator, tune_cpu
 from ..records import FORMAT_VERSION, Record, digest, run_of
@@ -21,7 +25,7 @@ from ..trainers.pairs.preparation import with_prompts
 from .bootstrap import Estimate
 from .options import EvaluationOptions
 from .pairs import HeldOutPairs
-from .policy import Policy, before_training, load_policy, reference_of
+from .policy import Policy, before_training, load_policy
 from .replies import Judges, Replies, choose_prompts
 
 logger = logging.getLogger(__name__)
@@ -40,7 +44,8 @@ def evaluate(
 
     Args:
         models: Adapters or whole models: folders or hub names.
-        dataset: Held-out preference pairs, or prompts. A column `group` gives the parity gap.
+        dataset: Preference pairs, or prompts. Prompts that one of the models is known to have seen in training are
+            left out. A column `group` gives the parity gap.
         stakeholders: As for the trainers. Those with a `reward` score sampled replies.
         reward_model: As for `CGAOPPOTrainer`.
         **options: Any field of `EvaluationOptions`.
@@ -63,7 +68,11 @@ class _Measured:
 
 
 class Evaluation:
-    """Checks its arguments, which are those of `evaluate`, before any model loads. Calling it does the work."""
+    """Checks its arguments, which are those of `evaluate`, before any model loads. Calling it does the work.
+
+    Args:
+        default_format: Gives the format of rows for a model that was trained elsewhere.
+    """
 
     def __init__(
         self,
@@ -72,6 +81,7 @@ class Evaluation:
         stakeholders: Stakeholders | None,
         reward_model: Any,
         options: EvaluationOptions,
+        default_format: Callable[[str], RowFormat] = lambda _: RowFormat(),
     ) -> None:
         if not models or len(set(models)) < len(models):
             raise ValueError(f"Name at least one model, and each once, got {models}.")
@@ -83,6 +93,13 @@ class Evaluation:
         self._beta = options.beta or _common(runs, "beta") or _DEFAULT_BETA
         self._models, self._options = models, replace(options, beta=self._beta)
         self._references = {name: self._other_reference(name, dataset is not None) for name in models}
+        self._formats = {name: RowFormat.of(name) or default_format(name) for name in models}
+        if options.style:
+            self._formats = {name: replace(own, style=options.style) for name, own in self._formats.items()}
+        # A reward that follows a schedule is taken, for all models, as it stood when the first one's training ended.
+        self._trainer_state = _final_state(runs[0]) if runs else TrainerState(epoch=1, global_step=1, max_steps=1)
+        if dataset is not None:
+            dataset = _held_out(dataset, [*models, *filter(None, self._references.values())])
 
         listed = [] if stakeholders is None else as_stakeholders(stakeholders)
         has_rewards = reward_model is not None or any(stakeholder.reward is not None for stakeholder in listed)
@@ -107,9 +124,12 @@ class Evaluation:
     def __call__(self) -> Record:
         if not has_accelerator():
             tune_cpu()
-        self._loading = {"dtype": self._options.dtype, "trust_remote_code": self._options.trust_remote_code}
+        self._loading: dict[str, Any] = {
+            "dtype": self._options.dtype,
+            "trust_remote_code": self._options.trust_remote_code,
+        }
         sources = RewardSources(PartialState().device, self._loading)
-        self._judges = Judges(self._rewarded, sources) if self._rewarded else None
+        self._judges = Judges(self._rewarded, sources, self._trainer_state) if self._rewarded else None
         self._baselines: dict[tuple, _Measured] = {}
         models = list(map(self._model, self._models))
         return {"format_version": FORMAT_VERSION, "options": asdict(self._options), "models": models}
@@ -118,7 +138,7 @@ class Evaluation:
         """None for an adapter that holds its own reference."""
         if is_adapter(name) or self._options.reference:
             return self._options.reference
-        if (reference := reference_of(name)) is None and needs_one:
+        if (reference := (run_of(name) or {}).get("model")) is None and needs_one:
             raise ValueError(f"{name} is a whole model. Name the one that it was trained from as `reference`.")
         return reference or name
 
@@ -135,18 +155,23 @@ class Evaluation:
         return entitlements
 
     def _model(self, name: str) -> Record:
-        options, policy = self._options, load_policy(name, **self._loading)
+        options, run = self._options, run_of(name)
+        policy = load_policy(name, self._formats[name], next(iter(self._prompts), None), **self._loading)
         if (other := self._references[name]) is None:
             reference = before_training(policy)
+        elif other == name:
+            reference = policy
         else:
-            reference = policy if other == name else load_policy(other, **self._loading)
+            revision = None if options.reference else (run or {}).get("model_revision")
+            reference = load_policy(other, revision=revision, **self._loading)
         if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
-            raise ValueError(f"{name} and its reference {reference.name} have different vocabularies.")
-        reference = replace(reference, tokenizer=policy.tokenizer)
+            raise InputError(f"{name} and its reference {reference.name} have different vocabularies.")
+        reference = replace(reference, rows=policy.rows, eos_token_ids=policy.eos_token_ids)
         max_length = policy.length_within(options.max_length)
         pairs = HeldOutPairs.of(self._pairs, list(self._entitlements), policy, max_length) if self._pairs else None
 
-        key = reference.name, len(policy.tokenizer), str(policy.tokenizer.chat_template), str(policy.eos_token_ids)
+        writing = policy.tokenizer.chat_template, self._formats[name], policy.eos_token_ids
+        key = reference.name, len(policy.tokenizer), str(writing)
         if key not in self._baselines:
             self._baselines[key] = self._measure(reference, reference, pairs)
         baseline = self._baselines[key]
@@ -157,8 +182,8 @@ class Evaluation:
             result["pairs"] = pairs.fairness(log_ratios, self._beta, self._entitlements, options.seed)
         if self._judges:
             result["replies"] = self._judges.fairness(own.rewards, baseline.rewards, own.replies, options.seed)
-        result["basis"] = digest([reference.name, self._basis])
-        return result | {"samples": own.replies.samples(baseline.replies) if own.replies else [], "run": run_of(name)}
+        result["basis"] = digest([reference.name, self._basis, asdict(self._formats[name])])
+        return result | {"samples": own.replies.samples(baseline.replies) if own.replies else [], "run": run}
 
     def _measure(self, policy: Policy, reference: Policy, pairs: HeldOutPairs | None) -> _Measured:
         options, measured = self._options, _Measured()
@@ -173,6 +198,23 @@ class Evaluation:
         if options.benchmarks:
             measured.costs |= self._run_tasks(policy, self._tasks, options.seed)
         return measured
+
+
+def _held_out(dataset: Dataset, models: list[str]) -> Dataset:
+    if not {"prompt", "chosen"} & set(dataset.column_names):
+        raise ValueError(f"The data must have a column `prompt`, got {dataset.column_names}.")
+    unseen = without_prompts(dataset, SeenPrompts.of(models).all)
+    if not len(unseen):
+        raise ValueError("The data has no held-out prompt: it is empty, or each one was trained on.")
+    if len(unseen) < len(dataset):
+        logger.warning("Using %d of %d rows. The others have prompts that were trained on.", len(unseen), len(dataset))
+    return unseen
+
+
+def _final_state(run: Record) -> TrainerState:
+    epoch = max((entry.get("epoch") or 0 for entry in run["history"]), default=0)
+    steps = {"global_step": run["step"], "max_steps": max(1, run.get("max_steps") or run["step"])}
+    return TrainerState(epoch=epoch, num_train_epochs=math.ceil(epoch), log_history=run["history"], **steps)
 
 
 def _basis_of(options: EvaluationOptions, dataset: Dataset | None, rewards: list[Any]) -> str:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 
-from ..checks import check_range, option
+from ..checks import check_choice, check_range, option
+from ..data.styles import STYLES
 
 
 @dataclass
@@ -11,6 +12,9 @@ class EvaluationOptions:
         None, "The model to compare with. By default what an adapter's training started from."
     )
     beta: float | None = option(None, "DPO's β, which scales the gain on pairs. By default the runs', or else 0.1.")
+    style: str | None = option(
+        None, "How rows are written for the models: `plain`, `dialogue` or `chat`. By default as in their training."
+    )
     max_length: int = option(1024, "The most tokens in a prompt and a reply, if the model has room for them.")
     max_prompt_length: int | None = option(None, "The most tokens in a prompt that replies are sampled for.")
     max_prompts: int = option(200, "The most prompts to sample replies for. With 0, no reply is sampled.")
@@ -30,6 +34,7 @@ class EvaluationOptions:
     trust_remote_code: bool = option(False, "Run code that comes with a model.")
 
     def __post_init__(self) -> None:
+        check_choice("style", self.style or "plain", STYLES)
         for name in ("beta", "temperature", "max_prompt_length"):
             if (value := getattr(self, name)) is not None:
                 check_range(name, value, above=True)

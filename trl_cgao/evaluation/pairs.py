@@ -1,5 +1,7 @@
 """What a model does to the margins of held-out preference pairs."""
 
+import logging
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import compress
@@ -8,15 +10,18 @@ import numpy as np
 import torch
 from datasets import Dataset
 
+from ..checks import InputError
+from ..data.load import describe_counts
 from ..data.rows import labels_of
 from ..data.splits import prompt_lot
-from ..forward import is_seq2seq
 from ..records import Record
 from ..trainers.dpo.meter import pair_gains
-from ..trainers.pairs.preparation import fit_pairs, tokenize_pairs
+from ..trainers.pairs.preparation import tokenize_pairs
 from .bootstrap import Estimate, perplexity
 from .fairness import Outcomes, numbered, shapley_weights, summarise
 from .policy import Policy, Tokens
+
+logger = logging.getLogger(__name__)
 
 
 def weights_from_labels(labels: np.ndarray, entitlements: dict[str, float]) -> dict[str, float]:
@@ -37,9 +42,11 @@ class HeldOutPairs:
 
     @classmethod
     def of(cls, pairs: Dataset, names: list[str], policy: Policy, max_length: int) -> "HeldOutPairs":
-        tokenized = tokenize_pairs(pairs, policy.tokenizer, is_seq2seq(policy.model))
-        if not (rows := fit_pairs(tokenized, max_length, policy.tokenizer)[0].to_list()):
-            raise ValueError("The evaluation data has no usable pair.")
+        tokenized, dropped, cut = tokenize_pairs(pairs, policy.rows, max_length)
+        if dropped or cut:
+            logger.warning("Held-out pairs: %s.", describe_counts(dropped + Counter({"cut to fit": cut})))
+        if not (rows := tokenized.to_list()):
+            raise InputError("The evaluation data has no usable pair.")
         labels = [labels_of(row, names[0]) for row in rows]
         return cls(
             [row["prompt_ids"] for row in rows for _ in range(2)],

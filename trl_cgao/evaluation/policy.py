@@ -1,5 +1,6 @@
 """A trained model and its reference, behind one way to score and to sample."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +16,10 @@ from transformers import GenerationConfig
 from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import use_adapter
 
+from ..checks import InputError
+from ..data.row_format import RowFormat
+from ..data.rows import Row
+from ..data.tokens import RowTokenizer
 from ..forward import (
     Sampling,
     base_of,
@@ -22,13 +27,15 @@ from ..forward import (
     generate_replies,
     is_seq2seq,
     load_language_model,
+    load_tokenizer,
     packing_obstacle,
     reply_log_probs,
+    rounds_too_coarsely,
     sample_replies,
 )
-from ..records import run_of
 from ..rewards.batching import by_token_budget, length_limit
-from ..rewards.loading import load_tokenizer
+
+logger = logging.getLogger(__name__)
 
 Tokens = list[list[int]]
 
@@ -38,21 +45,23 @@ _TIMED_TOKENS, _TIMED_REPLIES = 32, 3
 
 @dataclass(frozen=True)
 class Policy:
-    """`model` as it behaves inside `context`. Policies of the same `name` are the same."""
+    """`model` as it behaves inside `context`. Policies of the same `name` are the same.
+
+    Attributes:
+        rows: Writes and tokenises rows as in the model's training.
+        eos_token_ids: The tokens that end a reply.
+    """
 
     name: str
     model: Any
-    tokenizer: Any
+    rows: RowTokenizer
+    eos_token_ids: list[int]
     packs: bool
     context: Callable[[], AbstractContextManager] = nullcontext
 
-    @classmethod
-    def of(cls, name: str, model: Any, tokenizer: Any) -> "Policy":
-        if packs := (obstacle := packing_obstacle(model)) is None:
-            enable_packing(model)
-        elif is_seq2seq(model):
-            raise ValueError(f"The encoder-decoder model {name} cannot be evaluated, because {obstacle}.")
-        return cls(name, model, tokenizer, packs)
+    @property
+    def tokenizer(self) -> Any:
+        return self.rows.tokenizer
 
     @property
     def max_length(self) -> int | None:
@@ -60,11 +69,6 @@ class Policy:
 
     def length_within(self, limit: int) -> int:
         return min(limit, self.max_length or limit)
-
-    @property
-    def eos_token_ids(self) -> list[int]:
-        saved = self.model.generation_config.eos_token_id
-        return sorted({self.tokenizer.eos_token_id, *(saved if isinstance(saved, list) else [saved])} - {None})
 
     @torch.no_grad()
     def log_probs(self, prompts: Tokens, replies: Tokens, temperature: float = 1.0) -> np.ndarray:
@@ -103,19 +107,27 @@ class Policy:
         return generate_replies(model, prompts, config)
 
 
-def reference_of(name: str) -> str | None:
-    """The model from which the training of the whole model `name` started, if its record says so."""
-    return (run_of(name) or {}).get("model")
+def load_policy(name: str, row_format: RowFormat | None = None, example: Row | None = None, **loading: Any) -> Policy:
+    """A whole model or an adapter, from a folder or the hub. `loading` goes to `from_pretrained`.
 
-
-def load_policy(name: str, **loading: Any) -> Policy:
-    """A whole model or an adapter, from a folder or the hub. `loading` goes to `from_pretrained`."""
-    model = load_language_model(name, **loading)
-    tokenizer = load_tokenizer(name, model, trust_remote_code=loading.get("trust_remote_code", False))
+    Args:
+        example: A row like those that it will reply to, if there are any.
+    """
+    model = load_language_model(name, **loading).to(PartialState().device).eval()
+    if packs := (obstacle := packing_obstacle(model)) is None:
+        enable_packing(model)
+    elif is_seq2seq(model):
+        raise InputError(f"The encoder-decoder model {name} cannot be evaluated, because {obstacle}.")
+    tokenizer = load_tokenizer(name, **loading)
+    if rounds_too_coarsely(model, tokenizer):
+        logger.warning("Half precision rounds the outputs of %s so coarsely that its gains will be noise.", name)
+    row_format = row_format or RowFormat()
+    rows = RowTokenizer(tokenizer, row_format.style, row_format.chat_template_kwargs, is_seq2seq(model))
+    stop_tokens = rows.stop_tokens(model, example)
     # Sampling options saved with a model would make the replies differ from the probabilities that are scored.
-    tokens = {name: getattr(model.generation_config, name) for name in ("eos_token_id", "decoder_start_token_id")}
-    model.generation_config = base_of(model).generation_config = GenerationConfig(**tokens)
-    return Policy.of(name, model.to(PartialState().device).eval(), tokenizer)
+    start = model.generation_config.decoder_start_token_id
+    model.generation_config = base_of(model).generation_config = GenerationConfig(decoder_start_token_id=start)
+    return Policy(name, model, rows, stop_tokens, packs)
 
 
 def before_training(policy: Policy) -> Policy:
@@ -124,5 +136,5 @@ def before_training(policy: Policy) -> Policy:
     if find_adapter_config_file(policy.name, subfolder="ref") is None:
         base = model.peft_config["default"].base_model_name_or_path
         return replace(policy, name=base, context=model.disable_adapter)
-    model.load_adapter(policy.name, "ref", subfolder="ref")
+    model.load_adapter(policy.name, "ref", subfolder="ref", strict_adapter_check="error")
     return replace(policy, name=f"{policy.name}/ref", context=partial(use_adapter, model.eval(), "ref"))

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from transformers import TrainerState
 
+from ..checks import InputError
 from ..data.rows import Row, Text
 from ..data.splits import prompt_lot
-from ..data.truncation import cut_prompt
+from ..data.tokens import NO_ROOM, RowTokenizer
+from ..forward import is_seq2seq
 from ..records import SAMPLES, Record, sample_of
-from ..rewards.calling import call_reward, check_finite
+from ..rewards.calling import call_rewards, check_finite, reward_arguments
 from ..rewards.reference import ReferenceRewards
 from ..rewards.sources import RewardSources
 from ..stakeholder import Stakeholder
@@ -20,8 +21,6 @@ from .bootstrap import Estimate, perplexity, ratio_estimate
 from .fairness import Outcomes, shapley_weights, summarise
 from .options import EvaluationOptions
 from .policy import Policy, Tokens
-
-_NOT_FOR_REWARDS = ("prompt", "completion", "completion_ids")
 
 
 @dataclass(frozen=True)
@@ -36,18 +35,17 @@ class Replies:
 
     @classmethod
     def sampled(cls, policy: Policy, rows: list[Row], options: EvaluationOptions, k: int) -> "Replies":
-        tokenizer = policy.tokenizer
         room = policy.length_within(options.max_length) - options.max_new_tokens
         if room < 1:
-            raise ValueError(f"Replies of {options.max_new_tokens} tokens leave no room for a prompt.")
-        room = min(room, options.max_prompt_length or room)
-        prompts = [cut_prompt(_encode(tokenizer, row["prompt"]), room, tokenizer.bos_token_id) for row in rows]
-        rows, prompts = [row for row in rows for _ in range(k)], [ids for ids in prompts for _ in range(k)]
+            raise InputError(f"Replies of {options.max_new_tokens} tokens leave no room for a prompt.")
+        encoded = policy.rows.encode_rows(rows, (), min(room, options.max_prompt_length or room))
+        if not (
+            fitting := [(row, own.prompt) for row, own in zip(rows, encoded, strict=True) if own for _ in range(k)]
+        ):
+            raise InputError(f"No prompt leaves room for a reply: {NO_ROOM}. Raise `max_length`.")
+        rows, prompts = [row for row, _ in fitting], [ids for _, ids in fitting]
         ids = policy.sample(prompts, options.max_new_tokens, options.temperature, options.seed)
-        texts = [
-            text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
-            for row, text in zip(rows, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
-        ]
+        texts = [policy.rows.decode_reply(row["prompt"], *own) for row, *own in zip(rows, prompts, ids, strict=True)]
         return cls(rows, prompts, ids, texts, k)
 
     def by_prompt(self, values: Any) -> np.ndarray:
@@ -82,8 +80,8 @@ class Replies:
 class Judges:
     """The stakeholders' rewards."""
 
-    def __init__(self, stakeholders: Sequence[Stakeholder], sources: RewardSources) -> None:
-        self._sources = sources
+    def __init__(self, stakeholders: Sequence[Stakeholder], sources: RewardSources, trainer_state: Any) -> None:
+        self._sources, self._trainer_state = sources, trainer_state
         self._functions = {stakeholder.name: sources.function_for(stakeholder) for stakeholder in stakeholders}
         sources.place_models()
         self._entitlements = {stakeholder.name: float(stakeholder.entitlement) for stakeholder in stakeholders}
@@ -91,16 +89,12 @@ class Judges:
 
     def score(self, replies: Replies, policy: Policy) -> np.ndarray:
         """(P, k, n), with costs negated, and NaN for no opinion."""
-        self._sources.eos_token_ids = policy.eos_token_ids
-        batch = {key: [row[key] for row in replies.rows] for key in replies.rows[0] if key not in _NOT_FOR_REWARDS} | {
-            "prompts": [row["prompt"] for row in replies.rows],
-            "completions": replies.texts,
-            "completion_ids": replies.ids,
-            # What TRL passes too.
-            "trainer_state": TrainerState(),
-            **dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None),
-        }
-        rewards = np.column_stack([call_reward(name, function, batch) for name, function in self._functions.items()])
+        self._sources.eos_token_ids, self._sources.template_options = (
+            policy.eos_token_ids,
+            dict(policy.rows.template_options),
+        )
+        arguments = reward_arguments(replies.rows, replies.texts, replies.ids, self._trainer_state)
+        rewards = call_rewards(list(self._functions), list(self._functions.values()), arguments)
         check_finite(rewards, list(self._functions))
         return (self._signs * rewards).reshape(-1, replies.k, len(self._signs))
 
@@ -118,9 +112,9 @@ def reward_fairness(
     reference.add(keys, baseline.reshape(-1, n))
     reference.find_missing_scales(keys, rewards.reshape(-1, n))
     own, theirs = np.ma.masked_invalid(rewards), np.ma.masked_invalid(baseline)
-    gains = ((own.mean(axis=1) - theirs.mean(axis=1)) / reference.scales).filled(np.nan)
+    gains = ((own.mean(axis=1) - theirs.mean(axis=1)) / reference.units(keys, rewards.reshape(-1, n))).filled(np.nan)
     if silent := [name for name, column in zip(entitlements, gains.T, strict=True) if np.isnan(column).all()]:
-        raise ValueError(f"The reward of {silent[0]!r} scored no prompt for both the model and its reference.")
+        raise InputError(f"The reward of {silent[0]!r} scored no prompt for both the model and its reference.")
     # The i-th replies of the two share their noise, and every other match is of independent draws.
     wins = ((np.sign(own[:, :, None] - theirs[:, None]) + 1) / 2)[:, ~np.eye(k, dtype=bool)].mean(axis=1).filled(np.nan)
 
@@ -159,7 +153,8 @@ def sample_beside_reference(trainer: Any, held_out: Dataset) -> list[Record]:
         return []
     options = EvaluationOptions(max_prompts=SAMPLES, max_new_tokens=48, temperature=0.7)
     rows, (reference, context) = choose_prompts(held_out, options), trainer.as_reference()
-    policy = Policy("", trainer.model.eval(), trainer.processing_class, trainer.packs)
+    tokenizer = RowTokenizer(trainer.processing_class, trainer.args.style, is_seq2seq=is_seq2seq(trainer.model))
+    policy = Policy("", trainer.model.eval(), tokenizer, tokenizer.stop_tokens(trainer.model, rows[0]), trainer.packs)
     with trainer.accelerator.autocast():
         own = Replies.sampled(policy, rows, options, k=1)
         with context:
@@ -169,14 +164,5 @@ def sample_beside_reference(trainer: Any, held_out: Dataset) -> list[Record]:
 
 def choose_prompts(dataset: Dataset, options: EvaluationOptions) -> list[Row]:
     """The first row of each of up to `max_prompts` prompts, whatever the order of the prompts."""
-    if "prompt" not in dataset.column_names:
-        raise ValueError(f"The data must have a column `prompt`, got {dataset.column_names}.")
     by_lot = {prompt_lot(row, f"evaluation {options.seed}"): row for row in reversed(dataset.to_list())}
     return [by_lot[lot] for lot in sorted(by_lot)[: options.max_prompts]]
-
-
-def _encode(tokenizer: Any, prompt: Text) -> list[int]:
-    if not isinstance(prompt, str):
-        return tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
-    has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
-    return tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)

@@ -1,7 +1,7 @@
 """Forward passes that compute each prompt once, and the gradients measured during the backward pass."""
 
 from .gradient_probe import SKETCH_WIDTH, GradientProbe
-from .loading import check_language_model, is_adapter, load_language_model, task_of
+from .loading import check_language_model, is_adapter, load_language_model, load_tokenizer, task_of
 from .models import (
     base_of,
     disable_attention_dropout,
@@ -13,7 +13,8 @@ from .models import (
     wrap_forward,
 )
 from .packing import Packing, all_but_last, group_equal
-from .replies import generate_replies, reply_log_probs
+from .replies import generate_replies, reply_log_probs, reply_logits
+from .rounding import rounds_too_coarsely
 from .sampling import Sampling, sample_replies
 from .sharing import share_frozen_weights
 
@@ -33,8 +34,11 @@ __all__ = [
     "is_seq2seq",
     "keep_4bit_layout",
     "load_language_model",
+    "load_tokenizer",
     "packing_obstacle",
     "reply_log_probs",
+    "reply_logits",
+    "rounds_too_coarsely",
     "sample_replies",
     "share_frozen_weights",
     "task_of",

@@ -1,51 +1,133 @@
-"""Loading a language model, whole or as an adapter."""
+"""Loading a model, whole or as an adapter, as it was trained. A weight that is missing or unused is an error."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from peft import AutoPeftModelForCausalLM, AutoPeftModelForSeq2SeqLM, PeftConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
-from transformers.utils import find_adapter_config_file
+import transformers
+from peft import PeftConfig, PeftModel, load_peft_weights
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file
+from trl.trainer.utils import create_model_from_path
 
-_CLASSES = {
-    "CAUSAL_LM": (AutoModelForCausalLM, AutoPeftModelForCausalLM),
-    "SEQ_2_SEQ_LM": (AutoModelForSeq2SeqLM, AutoPeftModelForSeq2SeqLM),
-}
+from ..checks import InputError
+
+# The arguments of `from_pretrained` that say where a model's files are.
+_FILE_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
 
 
-def is_adapter(name: str, revision: str | None = None) -> bool:
-    return find_adapter_config_file(name, revision=revision) is not None
+def file_options(loading: dict[str, Any]) -> dict[str, Any]:
+    return {key: loading[key] for key in _FILE_OPTIONS if loading.get(key) is not None}
+
+
+def is_adapter(name: str, **loading: Any) -> bool:
+    return find_adapter_config_file(name, **file_options(loading)) is not None
 
 
 def task_of(name: str, **loading: Any) -> str:
     """PEFT's `task_type` for a whole language model."""
-    options = {
-        key: loading[key]
-        for key in ("revision", "subfolder", "token", "cache_dir", "trust_remote_code")
-        if key in loading
-    }
-    return "SEQ_2_SEQ_LM" if AutoConfig.from_pretrained(name, **options).is_encoder_decoder else "CAUSAL_LM"
+    return "SEQ_2_SEQ_LM" if _config_of(name, loading).is_encoder_decoder else "CAUSAL_LM"
 
 
 def check_language_model(name: str, **loading: Any) -> Any:
     """Finds what `load_language_model` would refuse, without loading weights. Returns an adapter's config."""
-    if not is_adapter(name, loading.get("revision")):
+    if not is_adapter(name, **loading):
         task_of(name, **loading)
         return None
-    adapter = PeftConfig.from_pretrained(name, revision=loading.get("revision"))
+    adapter = PeftConfig.from_pretrained(name, **file_options(loading))
+    base = adapter.base_model_name_or_path
     try:
-        task = task_of(adapter.base_model_name_or_path, trust_remote_code=loading.get("trust_remote_code", False))
+        task = task_of(base, **_base_loading(adapter, loading))
     except OSError as error:
-        base = adapter.base_model_name_or_path
         raise OSError(f"The base model of {name}, {base}, is no folder as seen from here, nor on the hub.") from error
     if adapter.task_type not in (None, task):
-        raise ValueError(f"{name} is an adapter for {adapter.task_type}, not for a language model.")
+        raise InputError(f"{name} is an adapter for {adapter.task_type}, not for a language model.")
     adapter.task_type = task
     return adapter
 
 
-def load_language_model(name: str, **loading: Any) -> Any:
+def load_language_model(name: str, is_trainable: bool = False, **loading: Any) -> Any:
     """The model in a folder or on the hub. `loading` goes to `from_pretrained`."""
-    if not is_adapter(name, loading.get("revision")):
-        return _CLASSES[task_of(name, **loading)][0].from_pretrained(name, **loading)
-    adapter = check_language_model(name, **loading)
-    return _CLASSES[adapter.task_type][1].from_pretrained(name, config=adapter, **loading)
+    if (adapter := check_language_model(name, **loading)) is None:
+        model, missing = load_whole(name, _classes_for(name, loading)[0], **loading)
+        check_none_missing(name, "language model", missing)
+        return model
+    # Layers have other names in each class, so only the one that was trained takes the adapter's weights.
+    errors = []
+    for model_class in _classes_for(adapter.base_model_name_or_path, _base_loading(adapter, loading)):
+        base, missing = load_base(name, adapter, model_class, **loading)
+        check_none_missing(adapter.base_model_name_or_path, "language model", missing)
+        try:
+            return add_saved_adapter(base, name, adapter, is_trainable, **loading)
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def load_whole(name: str, model_class: Any, **loading: Any) -> tuple[Any, set[str]]:
+    """A whole model by way of TRL's own loader, and the names of the weights that its files lack."""
+    defaults = {"dtype": "auto", "device_map": None, "trust_remote_code": False}
+    model, report = create_model_from_path(name, model_class, output_loading_info=True, **defaults | loading)
+    return model, set(report["missing_keys"])
+
+
+def load_base(name: str, adapter: Any, model_class: Any, **loading: Any) -> tuple[Any, set[str]]:
+    """`load_whole` for the base of the adapter `name`, with any tokens that its training added."""
+    base, missing = load_whole(adapter.base_model_name_or_path, model_class, **_base_loading(adapter, loading))
+    embeddings = base.get_input_embeddings()
+    place = next(place for place, module in base.named_modules() if module is embeddings)
+    # PEFT saves embeddings that were resized, and they may have spare rows beyond the tokenizer's.
+    saved = [
+        len(weight)
+        for key, weight in load_peft_weights(name, device="cpu", **file_options(loading)).items()
+        if f".{place}." in key and key.endswith(".weight")
+    ]
+    if saved and saved[0] != embeddings.num_embeddings:
+        base.resize_token_embeddings(saved[0], mean_resizing=False)
+    return base, missing
+
+
+def add_saved_adapter(base: Any, name: str, adapter: Any, is_trainable: bool, **loading: Any) -> Any:
+    options = {"config": adapter, "is_trainable": is_trainable, "strict_adapter_check": "error"}
+    try:
+        return PeftModel.from_pretrained(base, name, **options, **file_options(loading))
+    except (RuntimeError, KeyError, ValueError) as error:
+        described = f"{adapter.base_model_name_or_path} ({type(base).__name__})"
+        raise InputError(f"The adapter {name} does not fit its base model, {described}: {error!s:.400}") from error
+
+
+def check_none_missing(name: str, kind: str, missing: Iterable[str]) -> None:
+    if missing := sorted(missing):
+        raise InputError(f"{name} is not a trained {kind}: it lacks {missing[:3]}.")
+
+
+def load_tokenizer(name: str, **loading: Any) -> Any:
+    """The tokenizer saved with a model or an adapter, or else that of the adapter's base model."""
+    files = file_options(loading)
+    has_own = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False, **files)
+    if not has_own and is_adapter(name, **loading):
+        adapter = PeftConfig.from_pretrained(name, **files)
+        return load_tokenizer(adapter.base_model_name_or_path, **_base_loading(adapter, loading))
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=loading.get("trust_remote_code", False), **files)
+
+
+def _classes_for(name: str, loading: dict[str, Any]) -> list[Any]:
+    """The class that TRL trains when it is given `name`, and then the one that a user's own script would load."""
+    config = _config_of(name, loading)
+    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if not config.architectures:
+        return [auto_class]
+    saved_as = getattr(transformers, config.architectures[0], None)
+    if saved_as is None:
+        # TRL finds the class of a model that comes with its own code.
+        return [auto_class if config.is_encoder_decoder else None]
+    return [saved_as, auto_class] if saved_as.can_generate() else [auto_class]
+
+
+def _config_of(name: str, loading: dict[str, Any]) -> Any:
+    trust = loading.get("trust_remote_code", False)
+    return AutoConfig.from_pretrained(name, trust_remote_code=trust, **file_options(loading))
+
+
+def _base_loading(adapter: Any, loading: dict[str, Any]) -> dict[str, Any]:
+    """`revision` and `subfolder` find the adapter, which names its base model's revision itself."""
+    return {key: value for key, value in loading.items() if key != "subfolder"} | {"revision": adapter.revision}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from trl.trainer.utils import pad
 
+from .models import base_of, with_label_states
 from .packing import Packing, all_but_last, group_equal
 
 
@@ -26,6 +27,22 @@ def reply_log_probs(
     return -torch.stack(
         [torch.nn.functional.cross_entropy(row.float() / temperature, own, reduction="sum") for row, own in rows]
     )
+
+
+def reply_logits(
+    model: Any, prompts: Tensor, in_prompt: Tensor, replies: Tensor, in_reply: Tensor, packs: bool
+) -> Tensor:
+    """(B, T, vocabulary) the logits of `replies` (B, T), padded on the right, after `prompts`, padded on the left."""
+    ids, mask = torch.cat([prompts, replies], dim=1), torch.cat([in_prompt, in_reply], dim=1)
+    if not packs:
+        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        output = model(input_ids=ids[:, :-1], attention_mask=mask[:, :-1].long(), position_ids=positions[:, :-1])
+        return output.logits[:, -replies.size(1) :].to(replies.device)
+    labels = torch.cat([torch.full_like(prompts, -100), replies.where(in_reply, -100)], dim=1)
+    packing = Packing.from_padded(ids, all_but_last(mask), group_equal(prompts.where(in_prompt, -1).tolist()))
+    _, states = with_label_states(base_of(model), model, lambda own: own, packing=packing, labels=labels)
+    head = model.get_output_embeddings()
+    return head(states[:, -replies.size(1) :].to(head.weight)).to(replies.device)
 
 
 def generate_replies(model: Any, prompts: list[list[int]], config: Any) -> list[list[int]]:

@@ -5,10 +5,15 @@ from typing import NamedTuple
 
 from ..intervals import widening_for
 from ..records import Record
-from .diagnosis import batches_needed, diagnose
+from .diagnosis import Diagnosis, batches_needed, diagnose
 from .result import Interval, Result
 
 _MOST_NAMES = 5
+_ROUNDED = Diagnosis(
+    "rounded",
+    "Half precision rounds this model's outputs so coarsely that the losses and gains are mostly noise.",
+    "Train with float32 weights, and set `bf16` and `fp16` to false.",
+)
 
 
 class Finding(NamedTuple):
@@ -71,11 +76,13 @@ def findings(result: Result, tolerance: float = 0.5, confidence: float = 0.95) -
     """What the run's record says beyond the gains. The other arguments are those of `batches_needed`."""
     if (run := result.run) is None:
         return []
-    diagnosis = diagnose(run)
+    # Its curves would blame the learning rate.
+    diagnosis = _ROUNDED if run.get("coarse_rounding") else diagnose(run)
     return [
         *_floors(run),
         *_null_players(run),
-        Finding(diagnosis.text, diagnosis.remedy, diagnosis.kind in ("diverged", "overfitted")),
+        Finding(diagnosis.text, diagnosis.remedy, diagnosis.kind in ("diverged", "overfitted", "rounded")),
+        *_unfit_rows(run),
         *_stopping(run),
         *_noise(run, tolerance, confidence),
     ]
@@ -125,6 +132,11 @@ def _null_players(run: Record) -> Iterator[Finding]:
             "Check them. If they are sound but hard to learn, add data.",
             is_alarming=True,
         )
+
+
+def _unfit_rows(run: Record) -> Iterator[Finding]:
+    if cut := run.get("cut_rows", {}).get("train"):
+        yield Finding(f"Training rows that were cut to fit the length limit: {cut:,}.")
 
 
 def _stopping(run: Record) -> Iterator[Finding]:

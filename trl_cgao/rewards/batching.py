@@ -37,6 +37,6 @@ def length_limit(model: Any, tokenizer: Any, chosen: int | None = None) -> int |
     limits = (
         chosen,
         getattr(tokenizer, "model_max_length", None),
-        getattr(model.config, "max_position_embeddings", None),
+        getattr(model.config.get_text_config(), "max_position_embeddings", None),
     )
     return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)

@@ -1,23 +1,105 @@
-"""Calling a reward function where TRL does not."""
+"""The one way to call reward functions, for the trainers, medians and `evaluate`. It is that of TRL's `GRPOTrainer`."""
 
 import asyncio
 import inspect
-from collections.abc import Callable
+import math
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from ..checks import InputError
+from ..data.rows import Row, Text
 
-def call_reward(name: str, function: Callable, batch: dict[str, Any]) -> np.ndarray:
-    """(replies,) the scores of a function as in TRL's `GRPOTrainer`, with NaN for no opinion."""
-    scores = function(**batch)
-    if inspect.iscoroutine(scores):
-        scores = asyncio.run(scores)
-    if len(scores) != len(batch["completions"]):
-        raise ValueError(f"The reward of {name!r} gave {len(scores)} scores for {len(batch['completions'])} replies.")
-    return np.array([np.nan if score is None else float(score) for score in scores])
+_NOT_PASSED_ON = ("prompt", "completion", "completion_ids")
 
 
-def check_finite(rewards: np.ndarray, names: list[str]) -> None:
+def _ignore(*_: Any, **__: Any) -> None:
+    """Stands in for a trainer's logging."""
+
+
+def reward_arguments(
+    rows: Sequence[Row],
+    completions: Sequence[Text],
+    completion_ids: Sequence[list[int]],
+    trainer_state: Any,
+    log_extra: Callable = _ignore,
+    log_metric: Callable = _ignore,
+) -> dict[str, Any]:
+    """What a reward function is given: each reply, and each column of the row that it answers."""
+    columns = {key: [row[key] for row in rows] for key in rows[0] if key not in _NOT_PASSED_ON}
+    return columns | {
+        "prompts": [row["prompt"] for row in rows],
+        "completions": completions,
+        "completion_ids": completion_ids,
+        "trainer_state": trainer_state,
+        "log_extra": log_extra,
+        "log_metric": log_metric,
+    }
+
+
+def call_rewards(
+    names: Sequence[str],
+    functions: Sequence[Callable],
+    arguments: dict[str, Any],
+    timed: Callable[[str], AbstractContextManager] = nullcontext,
+) -> np.ndarray:
+    """(replies, functions) scores in float64, with NaN for no opinion. Async functions run side by side.
+
+    Args:
+        names: The stakeholder of each function, for messages.
+        timed: Gives a context that measures the call for a name.
+    """
+    results = []
+    for name, function in zip(names, functions, strict=True):
+        with nullcontext() if inspect.iscoroutinefunction(function) else timed(name):
+            results.append(function(**arguments))
+
+    async def finish(name: str, pending: Awaitable) -> Any:
+        with timed(name):
+            return await pending
+
+    futures = {
+        index: asyncio.run_coroutine_threadsafe(finish(names[index], result), _event_loop(os.getpid()))
+        for index, result in enumerate(results)
+        if inspect.isawaitable(result)
+    }
+    results = [futures[index].result() if index in futures else result for index, result in enumerate(results)]
+    replies = len(arguments["completions"])
+    return np.column_stack([_as_scores(name, result, replies) for name, result in zip(names, results, strict=True)])
+
+
+def check_finite(rewards: np.ndarray, names: Sequence[str]) -> None:
     if (infinite := np.isinf(rewards).any(axis=0)).any():
-        raise ValueError(f"The reward of {names[infinite.argmax()]!r} is infinite.")
+        raise InputError(f"The reward of {names[infinite.argmax()]!r} is infinite.")
+
+
+@cache
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One for the life of a process, since an async client is tied to its first loop.
+
+    It has a thread of its own, because in a notebook the caller's is running another.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="trl_cgao rewards", daemon=True).start()
+    return loop
+
+
+def _as_scores(name: str, result: Any, replies: int) -> list[float]:
+    rule = f"The reward of {name!r} must return a list with a number or None for each reply"
+    if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable) or getattr(result, "ndim", 1) == 0:
+        raise InputError(f"{rule}, got {result!r:.80}.")
+    scores = []
+    for score in result:
+        try:
+            # `float` would also read a text such as "1".
+            scores.append(math.nan if score is None else float((score.item() if hasattr(score, "item") else score) + 0))
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"{rule}, got {score!r:.80} for one.") from None
+    if len(scores) != replies:
+        raise InputError(f"The reward of {name!r} gave {len(scores)} scores for {replies} replies.")
+    return scores

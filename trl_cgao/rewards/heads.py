@@ -1,16 +1,29 @@
-"""What a multi-stakeholder reward model saves beside its weights."""
+"""A classifier's output layers, and what a multi-stakeholder reward model saves about them."""
 
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+from torch import nn
 from transformers.utils import cached_file
 
+from ..forward.loading import file_options
 from ..records import read_record, write_record
 
 # What transformers calls a classifier's output layers.
-HEAD_NAMES = {"score", "classifier", "classification_head"}
+_HEAD_NAMES = {"score", "classifier", "classification_head"}
 HEADS_FILE = "cgao_reward.json"
+
+
+def is_in_head(name: str) -> bool:
+    """Whether the weight or module of this name belongs to a classifier's output layers."""
+    return bool(_HEAD_NAMES & set(name.split(".")))
+
+
+def head_layers(model: nn.Module) -> list[nn.Linear]:
+    """A classifier's output layers, and PEFT's trainable copies of them."""
+    return [layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and is_in_head(name)]
 
 
 @dataclass(frozen=True)
@@ -24,13 +37,16 @@ class Heads:
     pad_token_id: int
     # Whether it was trained on unfinished replies too.
     knows_unfinished: bool
+    # How its training rows were written: `plain`, `dialogue` or `chat`. Not every saved file says.
+    style: str | None = None
 
     def save(self, folder: str | os.PathLike) -> None:
         write_record(asdict(self), Path(folder, HEADS_FILE))
 
     @classmethod
-    def load(cls, name: str) -> "Heads | None":
+    def load(cls, name: str, **loading: Any) -> "Heads | None":
         """The heads of the model in a folder or on the hub, or None if it is not one of ours."""
-        if (file := cached_file(name, HEADS_FILE, _raise_exceptions_for_missing_entries=False)) is None:
+        file = cached_file(name, HEADS_FILE, _raise_exceptions_for_missing_entries=False, **file_options(loading))
+        if file is None:
             return None
         return cls(**{name: value for name, value in read_record(file).items() if name != "format_version"})

@@ -1,57 +1,78 @@
-"""Loading a sequence classifier, whole or as an adapter, with the right number of outputs."""
+"""Loading a sequence classifier, whole or as an adapter, with all its outputs and their full precision."""
 
+import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig, PeftModel, load_peft_weights
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from transformers.utils import cached_file
+from peft import PeftConfig, load_peft_weights
+from safetensors import safe_open
+from transformers import AutoModelForSequenceClassification
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from trl.trainer.reward_trainer import suppress_seqcls_warning
 
-from ..forward import is_adapter
-from .heads import HEAD_NAMES, Heads
+from ..checks import InputError
+from ..forward.loading import add_saved_adapter, check_none_missing, file_options, is_adapter, load_base, load_whole
+from .heads import Heads, head_layers, is_in_head
 
 
 def load_classifier(name: str, is_trainable: bool = False, **loading: Any) -> Any:
-    """The classifier in a folder or on the hub. `loading` goes to `from_pretrained`."""
-    heads = Heads.load(name)
-    if not is_adapter(name):
-        model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **loading)
-        untrained = report["missing_keys"]
+    """The classifier in a folder or on the hub. `loading` goes to `from_pretrained`.
+
+    Whatever the `dtype`, the output layers are in float32, since rounding them would hide small differences in reward.
+    """
+    heads = Heads.load(name, **loading)
+    if is_adapter(name, **loading):
+        model = _load_adapter(name, heads, is_trainable, loading)
     else:
-        adapter = PeftConfig.from_pretrained(name)
-        labels = heads.names if heads else [f"LABEL_{index}" for index in range(_outputs_of_adapter(name))]
-        with suppress_seqcls_warning():
-            base, report = AutoModelForSequenceClassification.from_pretrained(
-                adapter.base_model_name_or_path,
-                id2label=dict(enumerate(labels)),
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                **loading,
-            )
-        untrained = [
-            key for key in report["missing_keys"] if not set(adapter.modules_to_save or ()) & set(key.split("."))
-        ]
-        # A chat template can have added tokens.
-        tokens = len(load_tokenizer(name, base, trust_remote_code=loading.get("trust_remote_code", False)))
-        if tokens > base.get_input_embeddings().num_embeddings:
-            base.resize_token_embeddings(tokens, mean_resizing=False)
-        model = PeftModel.from_pretrained(base, name, is_trainable=is_trainable)
-    if untrained:
-        raise ValueError(f"{name} is not a trained classifier: it lacks {sorted(untrained)[:3]}.")
+        model, missing = load_whole(name, AutoModelForSequenceClassification, **loading)
+        check_none_missing(name, "classifier", missing)
+        _widen_head(model)
+        _read_head_again(model, name, loading)
     if heads:
         model.config.cgao_heads = asdict(heads)
     return model
 
 
-def load_tokenizer(name: str, model: Any, **loading: Any) -> Any:
-    """The tokenizer saved with an adapter, or else that of its base model."""
-    saved = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)
-    return AutoTokenizer.from_pretrained(name if saved else model.config.name_or_path, **loading)
+def load_classifier_base(name: str, adapter: Any, labels: list[str], **loading: Any) -> tuple[Any, set[str]]:
+    """`load_base` as a classifier, whose output layers are still to be loaded or trained."""
+    outputs = {"id2label": dict(enumerate(labels)), "ignore_mismatched_sizes": True}
+    with suppress_seqcls_warning():
+        return load_base(name, adapter, AutoModelForSequenceClassification, **outputs, **loading)
 
 
-def _outputs_of_adapter(name: str) -> int:
-    weights = load_peft_weights(name, device="cpu")
-    if not (sizes := [len(value) for key, value in weights.items() if HEAD_NAMES & set(key.split("."))]):
-        raise ValueError(f"{name} is not a trained classifier: the adapter has no output layer.")
+def _load_adapter(name: str, heads: Heads | None, is_trainable: bool, loading: dict[str, Any]) -> Any:
+    adapter = PeftConfig.from_pretrained(name, **file_options(loading))
+    labels = heads.names if heads else [f"LABEL_{index}" for index in range(_outputs_of_adapter(name, loading))]
+    base, missing = load_classifier_base(name, adapter, labels, **loading)
+    saved_whole = set(adapter.modules_to_save or ())
+    check_none_missing(name, "classifier", (key for key in missing if not saved_whole & set(key.split("."))))
+    _widen_head(base)
+    return add_saved_adapter(base, name, adapter, is_trainable, **loading)
+
+
+def _outputs_of_adapter(name: str, loading: dict[str, Any]) -> int:
+    weights = load_peft_weights(name, device="cpu", **file_options(loading))
+    if not (sizes := [len(value) for key, value in weights.items() if is_in_head(key)]):
+        raise InputError(f"{name} is not a trained classifier: the adapter has no output layer.")
     return min(sizes)
+
+
+def _widen_head(model: Any) -> None:
+    for layer in head_layers(model):
+        layer.float()
+
+
+def _read_head_again(model: Any, name: str, loading: dict[str, Any]) -> None:
+    """`from_pretrained` has rounded the output layers with all the rest."""
+
+    def find(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **file_options(loading))
+
+    index = find(SAFE_WEIGHTS_INDEX_NAME)
+    files = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
+    own = {key: weight for key, weight in model.named_parameters() if is_in_head(key) and weight.is_floating_point()}
+    for file in filter(None, map(find, files)):
+        with safe_open(file, "pt") as saved:
+            for key in own.keys() & saved.keys():
+                own[key].data.copy_(saved.get_tensor(key))

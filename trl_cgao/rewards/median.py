@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from accelerate.utils import gather_object
 
-from .calling import call_reward
+from .calling import call_rewards
 
 _NEAR = 1.5
 
@@ -24,7 +24,7 @@ class Median:
         self.calibration = np.full((2, len(members)), np.nan)
 
     def __call__(self, **batch: Any) -> list[float]:
-        scores = np.column_stack([call_reward(self._name, member, batch) for member in self._members])
+        scores = call_rewards([self._name] * len(self._members), self._members, batch)
         if np.isnan(self.calibration).any():
             self._calibrate(np.ma.masked_invalid(gather_object(scores.tolist())))
         zeros, units = self.calibration

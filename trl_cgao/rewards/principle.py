@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
+from ..checks import InputError
 from ..data.rows import Text
-from ..data.styles import as_transcript
-from ..forward import load_language_model
+from ..data.styles import as_plain_text
+from ..data.tokens import RowTokenizer, text_start
+from ..forward import load_language_model, load_tokenizer
 from .batching import by_token_budget, length_limit, padded
 
 _QUESTION = (
@@ -43,11 +44,15 @@ class Judge:
     """Asks a model a yes-or-no question about each reply, and reads the answer from its first token's logits."""
 
     def __init__(self, model: Any, tokenizer: Any = None, **loading: Any) -> None:
-        trust = {"trust_remote_code": loading.get("trust_remote_code", False)}
         if isinstance(model, str | os.PathLike):
-            model = load_language_model(os.fspath(model), **loading)
+            name = os.fspath(model)
+            model = load_language_model(name, **loading)
+        else:
+            name = model.config.name_or_path
         self.model = model.eval()
-        self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.config.name_or_path, **trust)
+        self.tokenizer = tokenizer or load_tokenizer(name, **loading)
+        # A model that thinks aloud first would not start with its answer.
+        self._rows = RowTokenizer(self.tokenizer, template_options={"enable_thinking": False})
         self._chats = self.tokenizer.chat_template is not None and not model.config.is_encoder_decoder
         self._answers = [self.tokenizer.encode(word, add_special_tokens=False)[0] for word in ("Yes", "No")]
         self._max_length = length_limit(model, self.tokenizer)
@@ -74,18 +79,23 @@ class Judge:
 
     def _encode(self, principle: str, prompt: Text, reply: Text) -> list[int]:
         """A question that is too long loses the start of the conversation, and only then the end of the reply."""
-        conversation = (prompt if isinstance(prompt, str) else as_transcript(prompt)).strip()
-        answer = (reply if isinstance(reply, str) else "\n".join(turn["content"] for turn in reply)).strip()
+        conversation = self._rows.text_end(_with_speakers(prompt).strip(), self._max_length)
+        answer = text_start(as_plain_text(reply), self._max_length)
         while True:
             text = _QUESTION.format(prompt=conversation, reply=answer, principle=principle)
             if self._chats:
-                turn = [{"role": "user", "content": text}]
-                text = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-            elif not self.model.config.is_encoder_decoder:
-                text += "\n"
-            ids = self.tokenizer.encode(text, add_special_tokens=not self._chats, verbose=False)
+                ids = self._rows.encode_chat([{"role": "user", "content": text}], {}, add_generation_prompt=True)
+            else:
+                (ids,) = self._rows.encode_texts([text if self.model.config.is_encoder_decoder else text + "\n"])
             if (excess := len(ids) - (self._max_length or len(ids))) <= 0:
                 return ids
             if not conversation and not answer:
-                raise ValueError(f"The principle alone is longer than the judge's {self._max_length} tokens.")
+                raise InputError(f"The principle alone is longer than the judge's {self._max_length} tokens.")
             conversation, answer = (conversation[2 * excess :], answer) if conversation else ("", answer[: -2 * excess])
+
+
+def _with_speakers(prompt: Text) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    speakers = ("Human" if turn["role"] == "user" else turn["role"].capitalize() for turn in prompt)
+    return "\n\n".join(f"{speaker}: {as_plain_text([turn])}" for speaker, turn in zip(speakers, prompt, strict=True))

@@ -8,6 +8,8 @@ from ..negotiation import Measurement, sum_clues
 
 # The mean of this many replies is known to about a sixth of a standard deviation.
 _SETTLED = 32
+# No reply's gain lies further than this from the median gain of the replies that it is measured with.
+_MOST_DEVIATIONS = 10
 
 
 class ReferenceRewards:
@@ -57,6 +59,15 @@ class ReferenceRewards:
         _, counts, means, _ = np.stack([self._prompts[key] for key in keys], axis=1)
         return np.where(counts > 0, means, np.nan)
 
+    def units(self, keys: Sequence[int], rewards: np.ndarray) -> np.ndarray:
+        """The `scales`, widened for these `rewards` where they show a tail that the reference's replies did not.
+
+        A nearly constant reward has a tiny scale, in which one failure would count for thousands of ordinary replies.
+        """
+        advances = np.ma.masked_invalid(rewards - self.means(keys))
+        furthest = np.abs(advances - np.ma.median(advances, axis=0)).max(axis=0).filled(0)
+        return np.maximum(self.scales, furthest / _MOST_DEVIATIONS)
+
     def find_missing_scales(self, keys: Sequence[int], rewards: np.ndarray) -> None:
         """Learn from the policy's `rewards` a unit for those stakeholders whom the reference has given none."""
         means = self.means(keys)
@@ -71,11 +82,12 @@ class ReferenceRewards:
             keys: The prompt of each reply, in runs of `group_size`.
             earlier: (n,) how many of the policy's replies were measured before.
         """
-        gains = (rewards - self.means(keys)) / self.scales
+        units = self.units(keys, rewards)
+        gains = (rewards - self.means(keys)) / units
         # A lone reply has no group, so its baseline is the reference's mean plus the rollout's mean gain.
-        grouped = gains[None] if group_size == 1 else (rewards / self.scales).reshape(-1, group_size, gains.shape[1])
+        size, values = (len(gains), gains) if group_size == 1 else (group_size, rewards)
         # Subtracting one member first leaves exact zeros, not rounding error, where all rewards are equal.
-        grouped = grouped - np.fmax.reduce(grouped, axis=1, keepdims=True)
+        grouped = without_offsets(values, size).reshape(-1, size, gains.shape[1]) / (1 if group_size == 1 else units)
         pulls = np.nan_to_num(grouped - _mean(grouped, axis=1)).reshape(gains.shape)
         counts = (~np.isnan(gains)).sum(axis=0)
         clues = sum_clues(np.where(np.eye(len(counts), dtype=bool), gains[:, None], pulls[:, None] * pulls[..., None]))
@@ -103,6 +115,12 @@ def fill_missing(rewards: np.ndarray, group_size: int, centres: np.ndarray) -> n
     neutral = _mean(grouped, axis=1)
     filled = np.where(np.isnan(grouped), np.where(np.isnan(neutral), centres, neutral), grouped).reshape(rewards.shape)
     return np.where(np.isnan(rewards).all(axis=1, keepdims=True), np.nan, filled)
+
+
+def without_offsets(rewards: np.ndarray, group_size: int) -> np.ndarray:
+    """Each reward less its highest in the group, so that float32 keeps their differences however large they are."""
+    grouped = rewards.reshape(-1, group_size, rewards.shape[1])
+    return (grouped - np.fmax.reduce(grouped, axis=1, keepdims=True)).reshape(rewards.shape)
 
 
 def _mean(values: np.ndarray, axis: int) -> np.ndarray:

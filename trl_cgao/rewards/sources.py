@@ -1,24 +1,30 @@
 """From whatever a user gives as a reward to stakeholders, and from those to TRL's reward functions."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft import PeftConfig
 from torch import Tensor, nn
 from trl.trainer.utils import get_callable_name
 
-from ..forward import is_adapter, share_frozen_weights
+from ..data.tokens import TEMPLATE_COLUMNS
+from ..forward import is_adapter, rounds_too_coarsely, share_frozen_weights
+from ..forward.loading import file_options
 from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
 from .heads import Heads
 from .median import Median
 from .principle import Judge, Principle
 from .reward_model import Classifier, RewardModel
 
-_POLICY_ONLY = ("revision", "attn_implementation", "device_map")
+logger = logging.getLogger(__name__)
+
+_POLICY_ONLY = ("revision", "subfolder", "attn_implementation", "device_map")
 
 
 def stakeholders_with_rewards(
@@ -50,19 +56,20 @@ class RewardSources:
         loading: The policy's arguments to `from_pretrained`. As in TRL, models given by name are loaded alike.
 
     Attributes:
+        eos_token_ids: The tokens that end the policy's replies.
+        template_options: The policy's options for chat templates, which reward models get too, as in TRL.
         quantized_bases: For a base model's name, the quantisation with which to load an adapter on it.
     """
 
-    def __init__(
-        self, device: Any, loading: dict[str, Any], chat_template_kwargs: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, device: Any, loading: dict[str, Any]) -> None:
         self.eos_token_ids: Sequence[int] = ()
+        self.template_options: dict[str, Any] = {}
         self.quantized_bases: dict[str, Any] = {}
         self.medians: dict[str, Median] = {}
-        self._device, self._chat_template_kwargs = device, chat_template_kwargs or {}
+        self._device = device
         self._loading = {name: value for name, value in loading.items() if name not in _POLICY_ONLY}
-        self._loaded: dict[tuple, Any] = {}
-        self._latest: dict[RewardModel, tuple[list, Tensor]] = {}
+        self._loaded: dict[_Source, Any] = {}
+        self._latest: dict[_Source, tuple[list, Tensor]] = {}
 
     def function_for(self, stakeholder: Stakeholder) -> Callable:
         name, reward = stakeholder.name, stakeholder.reward
@@ -75,47 +82,85 @@ class RewardSources:
 
     def place_models(self, beside: nn.Module | None = None) -> None:
         """Move the models to the device. Those loaded here keep no copy of the frozen weights of `beside`."""
-        for (_, source, _), scorer in self._loaded.items():
-            if beside is not None and isinstance(source, str):
+        for source, scorer in self._loaded.items():
+            if beside is not None and source.name:
                 share_frozen_weights(scorer.model, beside)
-            if not (getattr(scorer.model, "hf_device_map", None) or getattr(scorer.model, "is_quantized", False)):
-                scorer.model.to(self._device)
+            self._move(scorer.model)
+            if source.name and not _is_quantized(scorer.model) and rounds_too_coarsely(scorer.model, scorer.tokenizer):
+                logger.warning(
+                    "Half precision rounds the scores of %s too coarsely, so it runs in float32.", source.name
+                )
+                self._loaded[source] = source.load(self._loading | {"dtype": "float32"})
+                self._move(self._loaded[source].model)
+
+    def _move(self, model: Any) -> None:
+        if not (getattr(model, "hf_device_map", None) or _is_quantized(model)):
+            model.to(self._device)
 
     def _function(self, name: str, reward: Any) -> Callable:
         if isinstance(reward, Principle):
-            judge = self._load(Judge, reward.judge, reward.tokenizer)
-            return lambda prompts, completions, **_: judge.score(reward.text, prompts, completions).tolist()
+            source = self._load(Judge, reward.judge, reward.tokenizer)
+            return partial(self._judge, source, reward.text)
         if _is_model(reward):
             reward = Classifier(reward)
         if isinstance(reward, Classifier):
-            model = self._load(RewardModel, reward.model, reward.tokenizer)
-            model.chat_template_kwargs = self._chat_template_kwargs
-            output = _output_index(model.labels, reward.label, name)
-            return lambda **batch: self._scores(model, **batch)[:, output].tolist()
+            source = self._load(RewardModel, reward.model, reward.tokenizer, reward.style)
+            output = _output_index(self._loaded[source].labels, reward.label, name)
+            return lambda **batch: self._scores(source, **batch)[:, output].tolist()
         if not callable(reward):
             raise ValueError(f"The `reward` of {name!r} must be a name, a model or a function, got {reward!r}.")
         return reward
 
-    def _load(self, kind: type, model: Any, tokenizer: Any) -> Any:
-        key = (kind, os.fspath(model) if isinstance(model, str | os.PathLike) else id(model), id(tokenizer))
-        if key not in self._loaded:
-            self._loaded[key] = model if isinstance(model, kind) else kind(model, tokenizer, **self._loading_of(key[1]))
-        return self._loaded[key]
+    def _load(self, kind: type, model: Any, *options: Any) -> "_Source":
+        source = _Source(kind, os.fspath(model) if isinstance(model, os.PathLike) else model, options)
+        if source not in self._loaded:
+            self._loaded[source] = model if isinstance(model, kind) else source.load(self._loading_of(source.name))
+        return source
 
-    def _loading_of(self, source: str | int) -> dict[str, Any]:
-        is_named_adapter = self.quantized_bases and isinstance(source, str) and is_adapter(source)
-        base = PeftConfig.from_pretrained(source).base_model_name_or_path if is_named_adapter else None
+    def _loading_of(self, name: str | None) -> dict[str, Any]:
+        if name is None:
+            return self._loading
+        if not is_adapter(name, **self._loading):
+            # Small updates to whole weights would vanish in a narrower type than they were trained in.
+            as_saved = Heads.load(name, **self._loading) and "float32" not in str(self._loading["dtype"])
+            return self._loading | ({"dtype": "auto"} if as_saved else {})
+        base = PeftConfig.from_pretrained(name, **file_options(self._loading)).base_model_name_or_path
         if base not in self.quantized_bases:
             return self._loading
         return self._loading | {"quantization_config": self.quantized_bases[base], "device_map": {"": self._device}}
 
-    def _scores(self, model: RewardModel, prompts: list, completions: list, completion_ids: list, **_: Any) -> Tensor:
-        if model not in self._latest or self._latest[model][0] is not completions:
+    def _judge(self, source: "_Source", principle: str, prompts: list, completions: list, **_: Any) -> list[float]:
+        return self._loaded[source].score(principle, prompts, completions).tolist()
+
+    def _scores(self, source: "_Source", prompts: list, completions: list, completion_ids: list, **more: Any) -> Tensor:
+        if source not in self._latest or self._latest[source][0] is not completions:
+            model = self._loaded[source]
+            model.input.template_options = self.template_options
             # A head that has only ever been read at an EOS gives an arbitrary offset anywhere else.
             tell = model.heads is not None and model.heads.knows_unfinished
             ended = [bool(ids) and ids[-1] in self.eos_token_ids for ids in completion_ids] if tell else None
-            self._latest[model] = completions, model.score(prompts, completions, ended)
-        return self._latest[model][1]
+            rows = [{key: more[key][row] for key in TEMPLATE_COLUMNS if key in more} for row in range(len(prompts))]
+            self._latest[source] = completions, model.score(prompts, completions, ended, rows)
+        return self._latest[source][1]
+
+
+class _Source(NamedTuple):
+    """A `RewardModel` or a `Judge`, by the arguments that make it."""
+
+    kind: type
+    model: Any
+    options: tuple
+
+    @property
+    def name(self) -> str | None:
+        return self.model if isinstance(self.model, str) else None
+
+    def load(self, loading: dict[str, Any]) -> Any:
+        return self.kind(self.model, *self.options, **loading)
+
+
+def _is_quantized(model: Any) -> bool:
+    return getattr(model, "is_quantized", False)
 
 
 def _from_trl(rewards: list, weights: Sequence[float] | None, tokenizers: Any) -> list[Stakeholder]:

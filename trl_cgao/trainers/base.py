@@ -3,12 +3,16 @@
 import copy
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from peft.helpers import disable_input_dtype_casting
 
+from ..data.load import describe_counts
 from ..forward import disable_attention_dropout, enable_packing, is_seq2seq, keep_4bit_layout, packing_obstacle
 from ..negotiation import nash_welfare
 from .callbacks import EarlyStopping, GradientNoise, ProximalStep, is_out_of_patience
@@ -22,15 +26,23 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
     """A mixin that goes before one of TRL's trainers."""
 
     _config_class: ClassVar[Any]
+    _until_step_ends: ExitStack | None = None
 
     @property
     def stakeholder_names(self) -> list[str]:
         return [stakeholder.name for stakeholder in self.stakeholders]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        # Under autocast, PEFT would copy each adapter's input to float32 only to have it cast back.
-        with disable_input_dtype_casting(self.model, active=self.packs and self.accelerator.native_amp):
+        with ExitStack() as self._until_step_ends:
+            self._until_step_ends.callback(setattr, self, "_until_step_ends", None)
             return super().training_step(*args, **kwargs)
+
+    def compute_loss_context_manager(self) -> Any:
+        # Under autocast, PEFT would copy each adapter's input to float32 only to have it cast back. A rollout comes
+        # before this, and may run without autocast. The backward pass comes after, and may repeat the forward pass.
+        if self._until_step_ends is not None and self.packs and self.accelerator.native_amp:
+            self._until_step_ends.enter_context(disable_input_dtype_casting(self.model))
+        return super().compute_loss_context_manager()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         # With persistent workers, transformers would answer with its cached loader for another data set.
@@ -43,7 +55,7 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
 
     def _checked_config(self, args: Any, model: Any) -> Any:
         if args is None:
-            return self._config_class(f"{getattr(model, 'name_or_path', model).split('/')[-1]}-{self._name}")
+            return self._config_class(f"{PurePath(getattr(model, 'name_or_path', model)).name}-{self._name}")
         if not isinstance(args, self._config_class):
             raise TypeError(f"`args` must be a `{self._config_class.__name__}`, got {type(args).__name__}.")
         if args.parallelism_config is not None and args.parallelism_config.non_data_parallel_size > 1:
@@ -52,6 +64,8 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
 
     def _finish_set_up(self) -> None:
         """To be called after TRL's `__init__`, and so before accelerate wraps the model."""
+        if self.precision == "coarse":
+            self.record_extras["coarse_rounding"] = True
         for model in filter(None, (self.model, getattr(self, "ref_model", None))):
             if self.args.disable_dropout:
                 disable_attention_dropout(model)
@@ -74,10 +88,19 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
     def _batch_is_fresh(self) -> bool:
         return True
 
-    def _is_over(self, max_steps: int) -> bool:
-        control = self.state.stateful_callbacks.get("TrainerControl", {}).get("args", {})
-        stopped_early = control.get("should_training_stop") and is_out_of_patience(self.args, self.state)
-        return bool(stopped_early) or super()._is_over(max_steps)
+    def _is_over(self, state: Any, max_steps: int) -> bool:
+        control = state.stateful_callbacks.get("TrainerControl", {}).get("args", {})
+        stopped_early = control.get("should_training_stop") and is_out_of_patience(self.args, state)
+        return bool(stopped_early) or super()._is_over(state, max_steps)
+
+    def _note_unfit_rows(self, dataset_name: str, dropped: Mapping[str, int], cut: int) -> None:
+        """Each evaluation may find the same ones again, which is not worth another warning."""
+        if dropped and dropped != self.dropped_rows.get(dataset_name):
+            self.dropped_rows[dataset_name] = dict(dropped)
+            logger.warning("Dropped from the %s data: %s.", dataset_name, describe_counts(dropped))
+        if cut and cut != self.cut_rows.get(dataset_name):
+            self.cut_rows[dataset_name] = cut
+            logger.warning("%d rows of the %s data are cut to fit the length limit.", cut, dataset_name)
 
     def _may_stop_early(self) -> bool:
         return True
@@ -106,6 +129,7 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
     @cached_property
     def packs(self) -> bool:
         """Whether the fast forward pass is on. Lazy, since TRL can run the model before `__init__` returns."""
+        _ = self.precision
         models = (self.model, getattr(self, "ref_model", None))
         unwrapped = [self.accelerator.unwrap_model(model) for model in models if model is not None]
         for model in unwrapped:

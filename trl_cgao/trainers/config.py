@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..checks import check_range, option
+from ..checks import check_choice, check_range, option
+from ..data.styles import STYLES
 from ..hardware import has_accelerator, has_fast_bfloat16, tune_cpu
 
 # transformers minimises only a metric whose name ends in "loss".
@@ -12,7 +13,19 @@ _LOWER_IS_BETTER = "cgao/(loss|calibration_error|gain_error)/"
 
 
 @dataclass
-class SharedOptions:
+class StyleOption:
+    style: str | None = option(
+        None,
+        "How rows are written for the model: `chat` goes through its chat template, `dialogue` is HH-RLHF's text, and "
+        "`plain` leaves them as they are. The default is `plain`, but in the commands `chat` if there is a template.",
+    )
+
+
+@dataclass
+class SharedOptions(StyleOption):
+    save_samples: bool = option(
+        False, "Show four prompts with replies in the record and the report, which lie beside the model."
+    )
     fast_forward: bool = option(
         True, "Compute each prompt once and no padding, on models for which that is proven exact."
     )
@@ -31,6 +44,7 @@ class SharedOptions:
     def _settle_shared_options(self: Any) -> None:
         """To be called before TRL's `__post_init__`."""
         pick_hardware(self)
+        check_choice("style", self.style or "plain", STYLES)
         if self.greater_is_better is None and re.search(_LOWER_IS_BETTER, self.metric_for_best_model or ""):
             self.greater_is_better = False
         for name in ("early_stopping_threshold", "l1_penalty", "l2_penalty"):
@@ -51,5 +65,6 @@ def pick_hardware(config: Any) -> None:
     config.use_cpu = config.use_cpu or not has_accelerator()
     if config.use_cpu:
         tune_cpu()
+    config.precision_is_default = config.bf16 is None and not config.fp16
     if config.bf16 is None and not has_fast_bfloat16(config.use_cpu):
         config.bf16 = False

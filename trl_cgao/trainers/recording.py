@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from ..checkpoints import holds_model
 from ..records import FORMAT_VERSION, REPORT_FILE, RUN_FILE, write_record
 from ..report import Result, findings, write_page
 
@@ -29,6 +30,11 @@ class RecordingTrainer(Trainer):
         return {}
 
     @cached_property
+    def cut_rows(self) -> dict[str, int]:
+        """For each split, the number of rows that were cut to fit the length limit."""
+        return {}
+
+    @cached_property
     def record_extras(self) -> dict[str, Any]:
         """More for the record, such as `samples` of replies."""
         return {}
@@ -39,11 +45,13 @@ class RecordingTrainer(Trainer):
             "format_version": FORMAT_VERSION,
             "method": self._name,
             "model": self.model.config.name_or_path,
+            "model_revision": (self.args.model_init_kwargs or {}).get("revision"),
             "step": self.state.global_step,
             "max_steps": self.state.max_steps,
             "best_step": self.state.best_global_step if self.args.load_best_model_at_end else None,
             "entitlements": {stakeholder.name: float(stakeholder.entitlement) for stakeholder in self.stakeholders},
             "dropped_rows": self.dropped_rows,
+            "cut_rows": self.cut_rows,
             # DeepSpeed shows its gradients to no callback.
             **({} if self.is_deepspeed_enabled else {"gradient_noise": self._gradient_noise.noise_to_signal}),
             **self.record_extras,
@@ -71,7 +79,8 @@ class RecordingTrainer(Trainer):
         return output
 
     def _report_on_training(self) -> None:
-        if self.args.save_strategy != "no":
+        # The record beside a model describes that model, until `save_model` replaces both.
+        if self.args.save_strategy != "no" and not holds_model(self.args.output_dir):
             self.save_record()
         if self.is_world_process_zero() and self.reports:
             for finding in findings(Result("", self.record())):

@@ -57,7 +57,7 @@ class ScoredPairs:
         return torch.sub(*(log_probs.sum(dim=1) - self.reference).chunk(2))
 
 
-def pair_losses(trainer: Any, pairs: ScoredPairs, labels: Tensor) -> tuple[Tensor, Tensor]:
+def pair_losses(trainer: Any, pairs: ScoredPairs, labels: Tensor, one_by_one: bool) -> tuple[Tensor, Tensor]:
     """Each stakeholder's loss on each pair, and its slopes, on the CPU.
 
     A label y is a vote of y for the pair as given, and of 1 − y for the pair with its replies swapped. TRL's loss runs
@@ -65,6 +65,7 @@ def pair_losses(trainer: Any, pairs: ScoredPairs, labels: Tensor) -> tuple[Tenso
 
     Args:
         labels: (B, n), with NaN for no opinion.
+        one_by_one: Run it on each pair alone, so that a pair's loss does not depend on the batch that it is in.
 
     Returns:
         The losses (B, n), and ∂loss/∂log p (B, n, 2·(T − 1)) for the chosen and then the rejected reply's tokens.
@@ -72,7 +73,8 @@ def pair_losses(trainer: Any, pairs: ScoredPairs, labels: Tensor) -> tuple[Tenso
     # On the CPU, TRL's many small operations cause no waits for a device.
     size, pairs = len(labels), pairs.map(Tensor.cpu)
     votes = torch.stack([labels, 1 - labels]).nan_to_num().cpu().double()
-    kinds, kind_of = votes.flatten(0, 1).unique(dim=0, return_inverse=True)
+    rows = votes.flatten(0, 1)
+    kinds, kind_of = (rows, torch.arange(len(rows))) if one_by_one else rows.unique(dim=0, return_inverse=True)
     local = trainer._stand_in(quiet=True, accelerator=_NO_COLLECTIVES, **_RUNS_NO_MODEL)
     losses = votes.new_zeros(2 * size)
     slopes = votes.new_zeros(2 * size, 2, pairs.scores["log_probs"].size(1))

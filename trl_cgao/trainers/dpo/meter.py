@@ -65,6 +65,10 @@ class PairMeter:
         if sketches is not None and (sketches := sketches.cpu()).isfinite().all():
             self._add_gradients(sketches)
 
+    def restart(self, tastes: Tensor) -> None:
+        """Go on from saved `tastes`, without any step that was left unfinished."""
+        self.tastes, self._sums = tastes, {name: torch.zeros_like(value) for name, value in self._sums.items()}
+
     def watch_forward(self, split: Split) -> None:
         if self._measuring and self.probe:
             self.probe.start(split)

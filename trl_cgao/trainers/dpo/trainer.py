@@ -10,12 +10,15 @@ from datasets import Dataset
 from torch import Tensor
 from trl import DPOTrainer
 
+from ...data.tokens import RowTokenizer
 from ...forward import GradientProbe, Packing, all_but_last, is_seq2seq, task_of
 from ...negotiation import GradientNegotiator
 from ...stakeholder import Stakeholders
+from ..adapters import loading_options, starting_point
+from ..careful import prompts_in
 from ..negotiating import NegotiatingTrainer
 from ..pairs.labels import LABELS, find_stakeholders
-from ..pairs.preparation import Pairs, tokenize_pairs
+from ..pairs.preparation import Pairs
 from ..pairs.trainer import PairTrainer
 from .config import CGAODPOConfig
 from .losses import ScoredPairs, log_trl_metrics, pair_losses
@@ -50,6 +53,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         data_collator: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
+        processing_class: Any = None,
         *trl_args: Any,
         stakeholders: Stakeholders | None = None,
         **trl_kwargs: Any,
@@ -58,11 +62,24 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         self.stakeholders = find_stakeholders(stakeholders, train_dataset, eval_dataset)
         if beyond := [s.name for s in self.stakeholders if s.min_gain is not None and s.min_gain >= 1]:
             raise ValueError(f"The `min_gain` of {beyond[0]!r} cannot be met: gains in DPO are below 1.")
-        loading = {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
-        self._is_seq2seq = task_of(model, **loading) == "SEQ_2_SEQ_LM" if isinstance(model, str) else is_seq2seq(model)
+        start = starting_point(model, processing_class, args, trl_kwargs)
+        model, processing_class, args, _ = start
+        is_named = isinstance(model, str)
+        self._is_seq2seq = task_of(model, **loading_options(args)) == "SEQ_2_SEQ_LM" if is_named else is_seq2seq(model)
         if self._is_seq2seq and args.truncation_mode == "keep_end":
             raise ValueError("`keep_end` could leave an encoder-decoder model without a prompt. Use `keep_start`.")
-        super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *trl_args, **trl_kwargs)
+        super().__init__(
+            model,
+            ref_model,
+            args,
+            data_collator,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            *trl_args,
+            **trl_kwargs,
+        )
+        self._start_from(start, is_own_reference=self.ref_model is None)
         self._start_on_pairs()
         self.reference_cache = ReferenceCache(self.ld_alpha)
         self.record_extras["beta"] = self.beta
@@ -75,10 +92,10 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         self._finish_set_up()
 
     def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: CGAODPOConfig, dataset_name: str) -> Pairs:
-        dataset = tokenize_pairs(dataset, processing_class, self._is_seq2seq, args.dataset_num_proc)
+        tokenizer = RowTokenizer(processing_class, args.style, is_seq2seq=self._is_seq2seq)
         # The collator applies `keep_end`.
         max_length = args.max_length if args.truncation_mode == "keep_start" else None
-        return self._fit(dataset, dataset_name, max_length, self._tokenizer)
+        return self._tokenize_pairs(dataset, dataset_name, tokenizer, max_length, processes=args.dataset_num_proc)
 
     def _gradient_probe(self) -> GradientProbe | None:
         if not self.args.needs_agreement or len(self.stakeholders) == 1:
@@ -131,7 +148,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         outputs, pairs = self._score(model, inputs)
         log_trl_metrics(self, pairs)
         labels, margins = inputs[LABELS], self.beta * pairs.margins(self.ld_alpha)[:, None]
-        losses, slopes = pair_losses(self, pairs, labels)
+        losses, slopes = pair_losses(self, pairs, labels, one_by_one=not self.model.training)
         self._meter.count(labels, margins)
         if not self.model.training:
             self._keep_for_evaluation(labels, margins=margins, losses=losses, prompts=_prompt_codes(inputs))
@@ -165,6 +182,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
         steps = _TRAINING_PER_HELD_OUT_PAIR * sum(map(len, datasets)) / self.get_total_train_batch_size(self.args)
         if self.state.global_step % max(_LEAST_STEPS_BETWEEN_CORRECTIONS, math.ceil(steps)):
             return
+        self.seen_prompts.validated |= prompts_in(self.eval_dataset)
         model.eval()
         gains = []
         with torch.no_grad():
@@ -183,7 +201,7 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
 
     def _resume(self, state: dict[str, np.ndarray]) -> None:
         super()._resume(state)
-        self._meter.tastes = torch.from_numpy(state["tastes"])
+        self._meter.restart(torch.from_numpy(state["tastes"]))
         self.reference_cache.restore(state)
 
 

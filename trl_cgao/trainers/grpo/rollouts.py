@@ -7,15 +7,20 @@ from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model
+from datasets import Dataset
 from peft import PeftModel
 from torch import Tensor
 from transformers import GenerationConfig, TrainerCallback
 from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head, split_tensor_dict
 
-from ...data.truncation import cut_prompt
+from ...checks import InputError
+from ...data.rows import Row
+from ...data.tokens import NO_ROOM, RowTokenizer
 from ...forward import Packing, Sampling, all_but_last, generate_replies, group_equal, is_seq2seq, sample_replies
+from ..adapters import starting_point
 from ..negotiating import NegotiatingTrainer
+from .prompts import encode_prompts, fitting_prompts
 
 _OVERRIDDEN_OR_HARMLESS = {
     "_from_model_config",
@@ -34,25 +39,42 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
 
     ref_model: Any
     _buffered_inputs: list[dict[str, Any]] | None
+    # The rows whose prompts are being answered. TRL hands on the prompts alone, without their tools and options.
+    _rows: list[Row]
 
-    def __init__(self, model: Any, reward_funcs: list[Callable], args: Any, *trl_args: Any, **trl_kwargs: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: list[Callable],
+        args: Any,
+        train_dataset: Any,
+        eval_dataset: Any,
+        processing_class: Any,
+        *trl_args: Any,
+        **trl_kwargs: Any,
+    ) -> None:
         for name in ("tools", "environment_factory"):
             if trl_kwargs.get(name):
                 raise ValueError(f"`{name}` is not supported: the reference policy would have to act in it too.")
+        start = starting_point(model, processing_class, args, trl_kwargs)
+        model, processing_class, args, _ = start
         # TRL keeps a frozen copy of a pretrained adapter only if there is a KL term, but gains always need it.
         beta = args.beta
         if isinstance(model, PeftModel) or trl_kwargs.get("peft_config") is not None:
             args.beta = beta or 1.0
         try:
-            super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
+            super().__init__(
+                model, reward_funcs, args, train_dataset, eval_dataset, processing_class, *trl_args, **trl_kwargs
+            )
         finally:
             self.beta = args.beta = beta
         if self.is_sharded:
             raise ValueError("PPO and GRPO need whole weights in each process. Use DDP, or DeepSpeed up to stage 2.")
+        self._start_from(start, is_own_reference=True)
         if self.ref_model is None and not is_peft_model(self.model):
             self.ref_model = self._frozen_copy()
         self._finish_set_up()
-        self._max_prompt_length = self._prompt_limit()
+        self._set_up_prompts()
         self._sampling = self._own_sampling() if self.packs else None
         if is_seq2seq(self.model) and (self._samples_elsewhere or self._needs_trls_head):
             raise ValueError(
@@ -60,6 +82,30 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
                 "needs TRL's own sampling or output layer."
             )
         self.add_callback(_SaveBetweenRollouts())
+
+    def _set_up_prompts(self) -> None:
+        self._max_prompt_length = self._prompt_limit()
+        self._row_tokenizer = RowTokenizer(self.processing_class, self.args.style, self.chat_template_kwargs)
+        self.row_format = self._row_tokenizer.format_of(self.train_dataset)
+        # In place, since TRL has handed the list to `generate` and vLLM.
+        self.eos_token_ids[:] = self._row_tokenizer.stop_tokens(self.model, next(iter(self.train_dataset)))
+        self.train_dataset: Any = self._fitting(self.train_dataset, "train")
+        if isinstance(self.train_dataset, Dataset):
+            per_rollout = self.args.generation_batch_size // self.num_generations
+            if (usable := len(self.train_dataset)) < per_rollout:
+                raise InputError(f"Only {usable} prompts fit, and one rollout needs {per_rollout}: {NO_ROOM}.")
+
+    def _fitting(self, dataset: Any, name: str) -> Any:
+        rows, dropped, cut = fitting_prompts(dataset, self._row_tokenizer, self._max_prompt_length)
+        self._note_unfit_rows(name, {NO_ROOM: dropped} if dropped else {}, cut)
+        return rows
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        name = eval_dataset if isinstance(eval_dataset, str) else "eval"
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        fitting = dataset if dataset is None else self._fitting(dataset, name)
+        return super().get_eval_dataloader(eval_dataset if fitting is dataset else fitting)
 
     def _frozen_copy(self) -> Any:
         model = copy.deepcopy(self.model).requires_grad_(False).eval().to(self.accelerator.device)
@@ -111,14 +157,11 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
         return {name: getattr(self.args, name) for name in names} | limits
 
     def _tokenize_prompts(self, prompts: list) -> tuple[list[list[int]], None]:
-        prompt_ids, images = super()._tokenize_prompts(prompts)
-        if images is not None:
-            raise ValueError("Prompts with images are not supported.")
-        if not all(prompt_ids):
-            raise ValueError("A prompt is empty.")
-        if self._max_prompt_length is not None:
-            prompt_ids = [cut_prompt(ids, self._max_prompt_length, self._tokenizer.bos_token_id) for ids in prompt_ids]
-        return prompt_ids, None
+        rows = [row | {"prompt": prompt} for row, prompt in zip(self._rows, prompts, strict=True)]
+        # Those that have no room were left out of the data sets.
+        return [
+            tokens.prompt for tokens in filter(None, encode_prompts(self._row_tokenizer, rows, self._max_prompt_length))
+        ], None
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: None, num_generations: int) -> tuple:
         if self._sampling is None or self._samples_elsewhere:
@@ -135,11 +178,15 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
                 return sample_replies(model, prompt_ids, self._sampling, generator), None, None
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
                 torch.manual_seed(seed)
-                # With vLLM, TRL makes no config.
-                config = getattr(self, "generation_config", None) or GenerationConfig(
-                    do_sample=True, pad_token_id=self._tokenizer.pad_token_id, **self._sampling_options()
-                )
-                return generate_replies(model, prompt_ids, config), None, None
+                return generate_replies(model, prompt_ids, self._sampler_config()), None, None
+
+    def _sampler_config(self) -> GenerationConfig:
+        """How replies are sampled, in transformers' terms. With vLLM, TRL makes no such config."""
+        if not self.use_vllm:
+            return self.generation_config
+        least = (self.args.generation_kwargs or {}).get("min_tokens")
+        options = self._sampling_options() | {"min_new_tokens": least}
+        return GenerationConfig(do_sample=True, pad_token_id=self._tokenizer.pad_token_id, **options)
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> tuple:
         statistics = kwargs.get("compute_entropy", False)
@@ -161,6 +208,7 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
         return model(packing=packing, labels=labels, statistics=statistics, temperature=self.temperature)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self._rows = inputs
         self._rollout = super()._generate_and_score_completions(inputs)
         return self._rollout
 

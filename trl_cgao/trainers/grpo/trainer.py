@@ -4,23 +4,30 @@ import json
 import math
 from collections import defaultdict
 from functools import partial
+from itertools import cycle, islice
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
+from peft import PeftConfig
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 from trl import GRPOTrainer
+from trl.extras.profiling import profiling_context
 from trl.trainer.utils import nanstd
 
+from ...data.splits import prompt_hash
+from ...forward import is_adapter
 from ...negotiation import RewardNegotiator
 from ...records import SAMPLES, sample_of
-from ...rewards.calling import check_finite
-from ...rewards.reference import ReferenceRewards, fill_missing
+from ...rewards.calling import call_rewards, check_finite, reward_arguments
+from ...rewards.reference import ReferenceRewards, fill_missing, without_offsets
+from ...rewards.silence import SilentRewards
 from ...rewards.sources import RewardSources, stakeholders_with_rewards
 from ...stakeholder import Stakeholders
+from ..adapters import loading_options
 from .config import CGAOGRPOConfig
 from .rollouts import RolloutTrainer
 
@@ -58,8 +65,8 @@ class CGAOGRPOTrainer(RolloutTrainer):
             stakeholders, reward_funcs, args.reward_weights, reward_processing_classes
         )
         _check_prompts(train_dataset, args.generation_batch_size // args.num_generations)
-        loading = {"dtype": "bfloat16" if args.bf16 else "float32", "trust_remote_code": args.trust_remote_code}
-        self._sources = RewardSources(args.device, loading | (args.model_init_kwargs or {}), args.chat_template_kwargs)
+        loading = {"dtype": "bfloat16" if args.bf16 else "float32"} | loading_options(args)
+        self._sources = RewardSources(args.device, loading)
         self._sources.quantized_bases = _quantized_bases(model, trl_kwargs.get("quantization_config"))
         functions = [self._sources.function_for(stakeholder) for stakeholder in self.stakeholders]
         args.reward_weights = [float(stakeholder.entitlement) for stakeholder in self.stakeholders]
@@ -67,12 +74,13 @@ class CGAOGRPOTrainer(RolloutTrainer):
             model, functions, args, train_dataset, eval_dataset, processing_class, None, *trl_args, **trl_kwargs
         )
         self._sources.place_models(beside=self.model)
-        self._sources.eos_token_ids = self.eos_token_ids
+        self._sources.eos_token_ids, self._sources.template_options = self.eos_token_ids, self.chat_template_kwargs
         self.reward_func_names = self.stakeholder_names
         self.negotiator = RewardNegotiator(**self._negotiator_arguments())
         self._signs = np.array([-1.0 if stakeholder.cost else 1.0 for stakeholder in self.stakeholders])
         self._references = {mode: ReferenceRewards(len(self.stakeholders)) for mode in ("train", "eval")}
         self._held_out: dict[int, list[np.ndarray]] = defaultdict(list)
+        self._silence = SilentRewards(s.name for s in self.stakeholders if s.is_trained_for)
 
     @property
     def _mode(self) -> str:
@@ -91,13 +99,12 @@ class CGAOGRPOTrainer(RolloutTrainer):
         self._log_rewards_as_scored()
 
         if mode == "train":
+            self.seen_prompts.trained.update(map(prompt_hash, rows[:: self._group_size]))
             earlier = self.negotiator.state["samples"]
             self._renegotiate(reference.measure(self._prompt_keys, self._rewards, self._group_size, earlier))
         else:
-            for key, advances in zip(
-                self._prompt_keys, self._rewards - reference.means(self._prompt_keys), strict=True
-            ):
-                self._held_out[key].append(advances)
+            for key, rewards in zip(self._prompt_keys, self._rewards, strict=True):
+                self._held_out[key].append(rewards)
         return rollout
 
     def _score_reference(self, rows: dict[int, dict[str, Any]]) -> None:
@@ -113,6 +120,7 @@ class CGAOGRPOTrainer(RolloutTrainer):
         double = self._stand_in(
             quiet=True,
             state=copy.copy(self.state),
+            _rows=own,
             rollout_func=None,
             use_vllm=False,
             _generate_single_turn=partial(self._sample_reference, seed),
@@ -121,31 +129,53 @@ class CGAOGRPOTrainer(RolloutTrainer):
         )
         prompts = [row["prompt"] for row in own]
         _, completion_ids, _, completions, *_ = double._generate(prompts)
-        reference.add(keys, double._score(own, prompts, completions, completion_ids))
+        reference.add(keys, double._score(own, completions, completion_ids))
 
     def _own_part(self, gathered: Any) -> Any:
         size = len(gathered) // self.accelerator.num_processes
         return gathered[self.accelerator.process_index * size :][:size]
 
-    def _score(self, *arguments: Any) -> np.ndarray:
+    def _score(self, rows: Rows, completions: list, completion_ids: list) -> np.ndarray:
         """All processes' rewards (replies, n), with costs negated, and NaN for no opinion."""
-        rewards = super()._calculate_rewards(*arguments).cpu().double().numpy()
+        logs = self._log_completion_extra, self._log_metric
+        arguments = reward_arguments(rows, completions, completion_ids, self.state, *logs)
+        own = call_rewards(self.stakeholder_names, self.reward_funcs, arguments, partial(profiling_context, self))
+        rewards = np.concatenate(gather_object([own]))
         check_finite(rewards, self.stakeholder_names)
+        self._silence.observe(self.stakeholder_names, rewards)
         return self._signs * rewards
 
-    def _calculate_rewards(self, *arguments: Any) -> Tensor:
+    def _calculate_rewards(self, inputs: Rows, prompts: list, completions: list, completion_ids: list) -> Tensor:
         """Sets `reward_weights`, which TRL reads right after, to the negotiated weights on standardised rewards."""
-        self._rewards = rewards = self._score(*arguments)
-        self._keep_samples(*arguments[1:3])
-        reference, weights = self._references[self._mode], self._weights
+        self._rewards = rewards = self._score(inputs, completions, completion_ids)
+        if self.model.training:
+            self._check_for_silence(completions, completion_ids)
+        if self.args.save_samples:
+            self._keep_samples(prompts, completions)
+        reference = self._references[self._mode]
         reference.find_missing_scales(self._prompt_keys, rewards)
         # Under `normalize_then_sum`, TRL standardises each reward itself and skips the missing ones.
-        if self.multi_objective_aggregation == "sum_then_normalize":
+        sums_first = self.multi_objective_aggregation == "sum_then_normalize"
+        if sums_first:
             rewards = fill_missing(rewards, self._group_size, reference.centres)
-            if len(self.stakeholders) > 1 or self.args.weighting != "fixed":
-                weights = weights / reference.scales
-        self.reward_weights = torch.tensor(weights, dtype=torch.float)
+        # TRL goes on in float32. Only its `batch` scaling compares one group with another.
+        rewards = without_offsets(
+            rewards, len(rewards) if sums_first and self.scale_rewards == "batch" else self._group_size
+        )
+        if len(self.stakeholders) > 1 or self.args.weighting != "fixed":
+            rewards = rewards / reference.units(self._prompt_keys, self._rewards)
+        self.reward_weights = torch.tensor(self._weights, dtype=torch.float)
         return torch.tensor(rewards, dtype=torch.float, device=self.accelerator.device)
+
+    def _check_for_silence(self, completions: list, completion_ids: list) -> None:
+        def scores_any(name: str, rows: Rows) -> bool:
+            rows = [row for row in rows for _ in range(self._group_size)]
+            replies = (list(islice(cycle(own), len(rows))) for own in (completions, completion_ids))
+            function = self.reward_funcs[self.stakeholder_names.index(name)]
+            scores = call_rewards([name], [function], reward_arguments(rows, next(replies), next(replies), self.state))
+            return any(gather_object([not np.isnan(scores).all()]))
+
+        self._silence.check(self.train_dataset, self.state.global_step / self.state.max_steps, scores_any)
 
     def _keep_samples(self, prompts: list, completions: list) -> None:
         scores = self._own_part(self._rewards * self._signs)
@@ -167,10 +197,13 @@ class CGAOGRPOTrainer(RolloutTrainer):
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         self._held_out.clear()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        by_prompt = np.ma.stack([np.ma.masked_invalid(advances).mean(axis=0) for advances in self._held_out.values()])
+        reference, keys = self._references["eval"], [key for key, own in self._held_out.items() for _ in own]
+        units = reference.units(keys, np.concatenate(list(self._held_out.values())))
+        means = np.ma.stack([np.ma.masked_invalid(rewards).mean(axis=0) for rewards in self._held_out.values()])
+        by_prompt = np.ma.masked_invalid(means - reference.means(list(self._held_out))) / units
         results = {
             name: self._gain_metrics(gains.compressed(), np.arange(gains.count()))
-            for name, gains in zip(self.stakeholder_names, (by_prompt / self._references["eval"].scales).T, strict=True)
+            for name, gains in zip(self.stakeholder_names, by_prompt.T, strict=True)
             if gains.count()
         }
         output.metrics.update(self._held_out_summary(results, metric_key_prefix))
@@ -192,6 +225,7 @@ class CGAOGRPOTrainer(RolloutTrainer):
         super()._resume(state)
         for mode, reference in self._references.items():
             reference.restore({name: state[f"reference/{mode}/{name}"] for name in reference.state()})
+        self._silence.excuse(name for name, count in self._by_name(state["samples"]).items() if count)
         for name, median in self._sources.medians.items():
             median.calibration[:] = state[f"median/{name}"]
 
@@ -205,7 +239,10 @@ def replace_latest(log: Any, values: list[float]) -> None:
 def _quantized_bases(model: Any, quantization: Any) -> dict[str, Any]:
     """The policy's base model and its bitsandbytes config, if it has one."""
     quantization = quantization or getattr(getattr(model, "config", None), "quantization_config", None)
-    return {getattr(model, "name_or_path", model): quantization} if isinstance(quantization, BitsAndBytesConfig) else {}
+    if not isinstance(quantization, BitsAndBytesConfig):
+        return {}
+    name = str(getattr(model, "name_or_path", model))
+    return {PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter(name) else name: quantization}
 
 
 def _check_prompts(dataset: Any, per_rollout: int) -> None:

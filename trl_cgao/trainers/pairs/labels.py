@@ -14,6 +14,8 @@ from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
 
 # In a batch: (pairs, stakeholders), the probability that `chosen` is better, or NaN for no opinion.
 LABELS = "stakeholder_labels"
+# In a streamed row and its batch: what stands for the prompt, so that the trainer knows which ones it has seen.
+PROMPT_HASH = "prompt_hash"
 
 
 @dataclass
@@ -27,7 +29,10 @@ class LabelCollator:
         labels = [labels_of(example, owner_of_unlabelled(self.names)) for example in examples]
         check_known({name for row in labels for name in row}, self.names, "a batch")
         matrix = torch.tensor([[row.get(name, math.nan) for name in self.names] for row in labels])
-        return {**self.collator(examples), LABELS: matrix}
+        hashes = (
+            {PROMPT_HASH: torch.tensor([row[PROMPT_HASH] for row in examples])} if PROMPT_HASH in examples[0] else {}
+        )
+        return {**self.collator(examples), LABELS: matrix, **hashes}
 
 
 def find_stakeholders(given: Stakeholders | None, train_dataset: Any, eval_dataset: Any) -> list[Stakeholder]:

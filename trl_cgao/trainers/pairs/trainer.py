@@ -1,20 +1,19 @@
-import logging
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
+from accelerate.utils import gather_object
+from datasets import Dataset, IterableDataset
 from torch import Tensor
 
-from ...data.load import describe_counts
 from ...data.rows import LABEL_COLUMNS
+from ...data.splits import prompt_hash
+from ...data.tokens import RowTokenizer
 from ...forward import Packing
 from ..base import StakeholderTrainer
-from .labels import LABELS, LabelCollator, check_all_have_rows, count_labels
-from .preparation import Pairs, fit_pairs
-
-logger = logging.getLogger(__name__)
+from .labels import LABELS, PROMPT_HASH, LabelCollator, check_all_have_rows, count_labels
+from .preparation import Pairs, tokenize_pairs
 
 
 class PairTrainer(StakeholderTrainer):
@@ -40,16 +39,26 @@ class PairTrainer(StakeholderTrainer):
         self.data_collator.names = self.stakeholder_names
         self._label_totals[1:] = self._label_totals[1:][order]
 
-    def _fit(self, dataset: Pairs, dataset_name: str, max_length: int | None, tokenizer: Any) -> Pairs:
-        dataset, dropped = fit_pairs(dataset, max_length, tokenizer)
-        if dropped:
-            self.dropped_rows[dataset_name] = dict(dropped)
-            logger.warning("Dropped from the %s data: %s.", dataset_name, describe_counts(dropped))
-        return dataset
+    def _tokenize_pairs(
+        self, dataset: Pairs, dataset_name: str, tokenizer: RowTokenizer, max_length: int | None, **options: Any
+    ) -> Pairs:
+        pairs, dropped, cut = tokenize_pairs(dataset, tokenizer, max_length, **options)
+        self._note_unfit_rows(dataset_name, dropped, cut)
+        if dataset_name == "train":
+            self.row_format = tokenizer.format_of(pairs)
+            if isinstance(pairs, IterableDataset) and "prompt" in next(iter(pairs), {}):
+                pairs = pairs.map(lambda row: {PROMPT_HASH: prompt_hash(row)})
+        return pairs
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        self._signature_columns = list(dict.fromkeys(self._signature_columns + LABEL_COLUMNS))
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *LABEL_COLUMNS, PROMPT_HASH]))
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if PROMPT_HASH in inputs:
+            inputs = dict(inputs)
+            self.seen_prompts.trained.update(gather_object(inputs.pop(PROMPT_HASH).tolist()))
+        return super()._prepare_inputs(inputs)
 
     @staticmethod
     def _pack_pairs(input_ids: Tensor, keep: Tensor) -> Packing:

@@ -37,6 +37,12 @@ def add_critic(model: nn.Module, n: int) -> nn.Linear:
     return heads
 
 
+def hide_critic_from_vllm(generation: Any) -> None:
+    """TRL's `VLLMGeneration` sends every weight of the model, and vLLM refuses a name that it does not know."""
+    weights = generation._iter_named_params
+    generation._iter_named_params = lambda: (item for item in weights() if CRITIC not in item[0].split("."))
+
+
 def _leave_out_critic(model: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
     """A saved or merged model is the policy alone. Checkpoints hold the critic in their own state."""
     for name in ("weight", "bias"):

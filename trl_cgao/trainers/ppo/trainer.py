@@ -4,12 +4,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import TemperatureLogitsWarper
 
+from ...forward import is_seq2seq, reply_logits
 from ..grpo.trainer import CGAOGRPOTrainer, Rows, replace_latest
 from .config import CGAOPPOConfig
-from .critic import CRITIC, add_critic
+from .critic import CRITIC, add_critic, hide_critic_from_vllm
 from .losses import clipped_value_losses, generalized_advantages, kl_penalties, token_rewards, whiten
+from .sampler_kl import sampler_log_probs, sampler_steps
 
+# Logits over the whole vocabulary are held for this many tokens at a time.
+_TOKENS_WITH_LOGITS = 1024
 _NO_LONGER_NEEDED = {
     "ref_model": "the reference is `model` as it is passed in",
     "value_model": "the critic is a head on the policy's own backbone",
@@ -40,6 +45,8 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
             raise ValueError("Give either `reward_model` or `reward_funcs`, not both.")
         super().__init__(model, reward_funcs if reward_model is None else reward_model, *args, **kwargs)
         self.critic = add_critic(self.model, len(self.stakeholders))
+        if self.use_vllm:
+            hide_critic_from_vllm(self.vllm_generation)
         if self.optimizer is not None:
             raise ValueError("`optimizers` is not supported: an optimizer made earlier would not train the critic.")
         # TRL's methods return log-probs alone, so the values of their forward passes collect here.
@@ -65,11 +72,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         if "old_per_token_logps" not in rollout:
             rollout["old_per_token_logps"] = self._log_probs(self.model, rollout)
         rollout["old_values"] = self._take_values(mask.size(1))
-        reference, context = self.as_reference()
-        with context:
-            kl = kl_penalties(
-                rollout["old_per_token_logps"], self._log_probs(reference, rollout), self.args.kl_estimator
-            )
+        kl = kl_penalties(*self._log_probs_as_sampled(rollout), self.args.kl_estimator)
         rollout.update(self._advantages(rollout, kl * mask))
 
         metrics = self._metrics[self._mode]
@@ -78,6 +81,36 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         by_reply = rollout["advantages"].sum(dim=1) / mask.sum(dim=1)
         replace_latest(self._logs["advantages"], self.accelerator.gather(by_reply).tolist())
         return rollout
+
+    @torch.no_grad()
+    def _log_probs_as_sampled(self, rollout: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """(B, T) each token's log-probability under the policy's sampler, and under the reference's."""
+        config, seq2seq = self._sampler_config(), is_seq2seq(self.model)
+        prompts, in_prompt = rollout["prompt_ids"], rollout["prompt_mask"].bool()
+        replies, in_reply = rollout["completion_ids"], rollout["completion_mask"].bool()
+        steps = sampler_steps(self.model, config, 1 if seq2seq else prompts.size(1))
+        # vLLM's `sampling_mask` has made the log-probabilities those of its sampler already.
+        if "sampling_mask" in rollout or all(isinstance(step, TemperatureLogitsWarper) for step in steps):
+            reference, context = self.as_reference()
+            with context:
+                return rollout["old_per_token_logps"], self._log_probs(reference, rollout)
+
+        # What a repetition penalty counts: a decoder's start, or the prompt with its first token as its padding.
+        if seq2seq:
+            history = torch.full_like(prompts[:, :1], self.model.generation_config.decoder_start_token_id)
+        else:
+            history = prompts.where(in_prompt, prompts.gather(1, in_prompt.long().argmax(dim=1, keepdim=True)))
+        sequences, parts = torch.cat([history, replies], dim=1), []
+        for rows in torch.arange(len(replies)).split(max(1, _TOKENS_WITH_LOGITS // replies.size(1))):
+            part = prompts[rows], in_prompt[rows], replies[rows], in_reply[rows]
+            reference, context = self.as_reference()
+            with self.accelerator.autocast():
+                logits = reply_logits(self.model, *part, packs=self.packs)
+                with context:
+                    reference_logits = reply_logits(reference, *part, packs=self.packs)
+            parts.append(sampler_log_probs(logits, reference_logits, sequences[rows], steps, config.temperature))
+        own, of_reference = torch.cat(parts, dim=1).where(in_reply, 0)
+        return own, of_reference
 
     @torch.no_grad()
     def _log_probs(self, model: Any, rollout: dict[str, Tensor]) -> Tensor:
@@ -91,8 +124,8 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         args, mask, values = self.args, rollout["completion_mask"], rollout["old_values"]
         reference = self._references[self._mode]
         # Differences between prompts can be many times those within one, and would drown them until the critic knew.
-        means = reference.means(self._own_part(self._prompt_keys))
-        gains = (self._own_part(self._rewards) - np.where(np.isnan(means), reference.centres, means)) / reference.scales
+        means, units = reference.means(self._prompt_keys), reference.units(self._prompt_keys, self._rewards)
+        gains = self._own_part((self._rewards - np.where(np.isnan(means), reference.centres, means)) / units)
         scores = torch.from_numpy(gains).to(values)
         last_tokens = rollout["completion_ids"].gather(1, mask.sum(dim=1, keepdim=True) - 1)
         ended = torch.isin(last_tokens, torch.tensor(self.eos_token_ids, device=mask.device))

@@ -6,18 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...rewards.heads import HEAD_NAMES
+from ...rewards.heads import head_layers, is_in_head
 
 
 def output_layers(model: nn.Module) -> list[nn.Linear]:
     """The layer that gives the scores, and PEFT's trainable copy of it."""
-    heads = [
-        (name, layer)
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and HEAD_NAMES & set(name.split("."))
-    ]
-    narrowest = min((layer.out_features for _, layer in heads), default=0)
-    layers = [layer for _, layer in heads if layer.out_features == narrowest]
+    narrowest = min((layer.out_features for layer in head_layers(model)), default=0)
+    layers = [layer for layer in head_layers(model) if layer.out_features == narrowest]
     if not any(layer.weight.requires_grad for layer in layers):
         raise ValueError(
             "The reward model's output layer is not trainable. Give LoRA `task_type='SEQ_CLS'`, and load an existing "
@@ -40,7 +35,7 @@ def give_each_a_head(model: Any, names: list[str], fresh: bool, in_float32: bool
             parameter.data = rows.zero_() if fresh else rows
         layer.out_features = len(names)
     for name, parameter in model.named_parameters():
-        if in_float32 and parameter.requires_grad and HEAD_NAMES & set(name.split(".")):
+        if in_float32 and parameter.requires_grad and is_in_head(name):
             parameter.data = parameter.data.float()
     name_heads(model.config, names)
 

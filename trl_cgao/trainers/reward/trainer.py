@@ -11,14 +11,17 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from trl import RewardTrainer
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
+from ...data.tokens import RowTokenizer
 from ...rewards.heads import Heads
 from ...rewards.loading import load_classifier
 from ...stakeholder import Stakeholders
+from ..adapters import loading_options, starting_point
 from ..pairs.labels import LABELS, find_stakeholders
-from ..pairs.preparation import Pairs, tokenize_dialogues
+from ..pairs.preparation import TOKEN_COLUMNS, Pairs
 from ..pairs.trainer import PairTrainer
 from .config import CGAORewardConfig
 from .heads import give_each_a_head, name_heads, saving_new_layers, with_own_pad_token
+from .starting_model import load_for_reward_training
 
 # The scales follow roughly the last 1,000 replies.
 _SCALE_DECAY = 0.999
@@ -44,6 +47,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         data_collator: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
+        processing_class: Any = None,
         *trl_args: Any,
         stakeholders: Stakeholders | None = None,
         **trl_kwargs: Any,
@@ -54,14 +58,18 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
             raise ValueError(f"The `entitlement` of {idle[0]!r} must be above 0, or its head would never be trained.")
         if floored := [stakeholder.name for stakeholder in self.stakeholders if stakeholder.min_gain is not None]:
             raise ValueError(f"Leave out the `min_gain` of {floored[0]!r}: it is for training a policy.")
-        if isinstance(model, str) and Heads.load(model):
-            trainable = {"dtype": "float32", "is_trainable": True, "trust_remote_code": args.trust_remote_code}
-            model = load_classifier(model, **trainable | (args.model_init_kwargs or {}))
+        start = starting_point(model, processing_class, args, trl_kwargs, load_for_reward_training)
+        model, processing_class, args, _ = start
+        if isinstance(model, str) and Heads.load(model, **(loading := loading_options(args))):
+            model = load_classifier(model, False, **{"dtype": "float32"} | loading)
         if "peft_config" in trl_kwargs:
             trl_kwargs["peft_config"] = saving_new_layers(trl_kwargs["peft_config"])
         if not isinstance(model, str):
             self._show_trl_one_label(model.config)
-        super().__init__(model, args, data_collator, train_dataset, eval_dataset, *trl_args, **trl_kwargs)
+        super().__init__(
+            model, args, data_collator, train_dataset, eval_dataset, processing_class, *trl_args, **trl_kwargs
+        )
+        self._start_from(start)
 
         if self.is_sharded and self.is_deepspeed_enabled:
             raise ValueError(
@@ -95,11 +103,12 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         config.num_labels = 1
 
     def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: Any, dataset_name: str) -> Pairs:
-        dataset = tokenize_dialogues(dataset, processing_class, args.dataset_num_proc)
+        tokenizer, options = RowTokenizer(processing_class, args.style), {"processes": args.dataset_num_proc}
         if dataset_name == "train":
-            endings = {int(row[f"{side}_ids"][-1]) for row in islice(dataset, 1000) for side in ("chosen", "rejected")}
+            # Texts are always given an ending, so only rows that come as tokens can be unfinished.
+            endings = {int(row[name][-1]) for row in islice(dataset, 1000) for name in TOKEN_COLUMNS if name in row}
             self._knows_unfinished = len(endings) > 1
-        return self._fit(dataset, dataset_name, args.max_length, processing_class)
+        return self._tokenize_pairs(dataset, dataset_name, tokenizer, args.max_length, joined=True, **options)
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -162,6 +171,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
             self.args.max_length,
             padding,
             self._knows_unfinished,
+            self.row_format.style,
         )
         self.model.config.cgao_heads = dataclasses.asdict(heads)
 
@@ -176,11 +186,6 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         super()._resume(state)
         self._moments = state["score_moments"]
         self._attach_heads()
-
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        if heads := Heads.load(self.state.best_model_checkpoint):
-            self.model.config.cgao_heads = dataclasses.asdict(heads)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         super()._save(output_dir, state_dict)

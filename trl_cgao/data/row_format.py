@@ -1,0 +1,38 @@
+"""How rows were written for a model in training. It is saved with the model, so that later steps write them alike."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from ..records import RUN_FILE, read_record, write_record
+from .seen_prompts import PROMPTS_FILE
+
+_FILE = "cgao_row_format.json"
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The contents of `cgao_row_format.json`.
+
+    Attributes:
+        style: `plain`, `dialogue` or `chat`.
+        chat_template_kwargs: The options that the trainer gave the chat template.
+    """
+
+    style: str = "plain"
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def save(self, folder: str | os.PathLike) -> None:
+        write_record(asdict(self), Path(folder, _FILE))
+
+    @classmethod
+    def of(cls, name: str) -> "RowFormat | None":
+        """That of the model in a folder or on the hub, or None if it was trained elsewhere."""
+        if file := cached_file(name, _FILE, _raise_exceptions_for_missing_entries=False):
+            record = read_record(file)
+            return cls(record["style"], record["chat_template_kwargs"])
+        # A run of ours that saved no format took its rows as they were.
+        return cls() if any(Path(name, own).exists() for own in (RUN_FILE, PROMPTS_FILE)) else None

@@ -1,0 +1,253 @@
+"""The one way from a row to tokens, for the trainers, the reward models, the judges and `evaluate`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from datasets import Dataset
+from transformers import ProcessorMixin
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, parse_response
+from trl.data_utils import prepare_multimodal_messages
+
+from ..checks import InputError
+from ..records import digest
+from .row_format import RowFormat
+from .rows import Row, Text
+from .styles import restyle, style_of
+from .truncation import Chat, bare_chat, cut_chat, room_for_prompt, truncate
+
+# The columns of a row that go to the chat template.
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+# How many rows to tokenise in one call.
+ROWS_AT_ONCE = 256
+# Why a row can have no tokens within a limit.
+NO_ROOM = "system message and chat template fill the length limit"
+# Text past this many characters for each token of room is cut unread, since tokenising takes 100 times its size.
+_MOST_CHARACTERS_A_TOKEN = 32
+
+
+class Tokens(NamedTuple):
+    """A row's prompt, the replies that follow it, and whether any of them was cut to fit."""
+
+    prompt: list[int]
+    replies: list[list[int]]
+    is_cut: bool = False
+
+
+@dataclass(frozen=True)
+class RowTokenizer:
+    """Tokenises rows as TRL's trainers do, and cuts those that are too long.
+
+    Args:
+        processor: A tokenizer, or a processor that has one.
+        style: Rows are first rewritten in this style, if there is one. Messages then go through the chat template.
+        template_options: For the chat template. A row's own `chat_template_kwargs` override them.
+        is_seq2seq: Whether a prompt and a reply are separate inputs, as they are for an encoder-decoder model.
+    """
+
+    processor: Any
+    style: str | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    is_seq2seq: bool = False
+
+    def __post_init__(self) -> None:
+        if self.style == "chat" and self.processor.chat_template is None:
+            raise InputError("The style `chat` needs a chat template, and the tokenizer has none. Use `dialogue`.")
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    @cached_property
+    def first_token_id(self) -> int | None:
+        """The token that stays when the start of a text is cut: an encoder's CLS, or the BOS."""
+        return self.tokenizer.bos_token_id if self.tokenizer.cls_token is None else self.tokenizer.cls_token_id
+
+    def fingerprint(self) -> str | None:
+        """Stands for all that decides the tokens, or is None if only pickling the tokenizer would tell."""
+        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
+            return None
+        settings = self.tokenizer.special_tokens_map, self.tokenizer.split_special_tokens, self.processor.chat_template
+        return digest([backend.to_str(), settings, self.style, self.template_options, self.is_seq2seq])
+
+    def styled(self, row: Row) -> Row:
+        """`row` in `style`. A text that has been through the chat template already does not go through it again."""
+        if self.style is None or (self.style == "chat" and self._is_templated(row["prompt"])):
+            return row
+        return restyle(row, self.style)
+
+    def format_of(self, dataset: Any) -> RowFormat:
+        """How the rows of a data set, or the first of a stream, are written for the model."""
+        style = self.style or "plain"
+        first: Row = next(iter(dataset), {})
+        if style == "plain" and "prompt" in first:
+            has_texts = isinstance(dataset, Dataset) and isinstance(first["prompt"], str)
+            style = style_of(dataset["prompt"][:] if has_texts else [first["prompt"]])
+        return RowFormat(style, dict(self.template_options))
+
+    def encode_rows(self, rows: Sequence[Row], sides: Sequence[str], max_length: int | None) -> list[Tokens | None]:
+        """The tokens of each row, or None for one that has `NO_ROOM`.
+
+        Args:
+            sides: The columns with replies. Each reply ends with the EOS, or as the chat template ends a turn.
+            max_length: The limit for the prompt and any one reply together.
+        """
+        rows = [self.styled(row) for row in rows]
+        plain = iter(self._encode_plain([row for row in rows if isinstance(row["prompt"], str)], sides, max_length))
+        return [
+            next(plain) if isinstance(row["prompt"], str) else self._encode_chat_row(row, sides, max_length)
+            for row in rows
+        ]
+
+    def encode_texts(self, texts: list[str]) -> list[list[int]]:
+        """With the tokenizer's special tokens, unless a text starts with the BOS token already."""
+        bos = self.tokenizer.bos_token
+        needs_special = [bos is None or not text.startswith(bos) for text in texts]
+        encoded = {
+            special: iter(self._encode([t for t, s in zip(texts, needs_special, strict=True) if s == special], special))
+            for special in set(needs_special)
+        }
+        return [next(encoded[special]) for special in needs_special]
+
+    def encode_chat(self, chat: Chat, row: Row, **flags: bool) -> list[int]:
+        """With the `row`'s tools and template options, and `flags` such as `add_generation_prompt`."""
+        if self.processor.chat_template is None:
+            raise InputError("The rows are lists of messages, and the tokenizer has no chat template. Set `style`.")
+        tools = json.loads(tools) if isinstance(tools := row.get("tools"), str) and tools else tools
+        options = {"tools": tools or None, **self.template_options, **(row.get("chat_template_kwargs") or {}), **flags}
+        if isinstance(self.processor, ProcessorMixin):
+            chat = prepare_multimodal_messages(chat)
+        return self.processor.apply_chat_template([chat], tokenize=True, return_dict=True, **options)["input_ids"][0]
+
+    def fit_chat(self, chat: Chat, row: Row, max_length: int, **flags: bool) -> Chat | None:
+        """The most of `chat` for which `encode_chat` gives at most `max_length` tokens."""
+
+        def fits(part: Chat) -> bool:
+            return not is_far_too_long(part, max_length) and len(self.encode_chat(part, row, **flags)) <= max_length
+
+        return chat if fits(chat) else cut_chat(chat, fits)
+
+    def stop_tokens(self, model: Any, row: Row | None) -> list[int]:
+        """The tokens that end a reply to a prompt like `row`'s: any EOS, and in a chat the end of a turn."""
+        saved = model.generation_config.eos_token_id
+        tokens = [self.tokenizer.eos_token_id, *(saved if isinstance(saved, list) else [saved])]
+        prompt = self.styled({"prompt": row["prompt"]})["prompt"] if row else ""
+        if self.processor.chat_template is not None and (not isinstance(prompt, str) or self._is_templated(prompt)):
+            tokens.append(get_chat_template_end_of_turn_token_id(self.processor))
+        return [token for token in dict.fromkeys(tokens) if token is not None]
+
+    def decode_reply(self, prompt: Text, prompt_ids: list[int], reply_ids: list[int]) -> Text:
+        """A sampled reply as TRL hands it to a reward function: text after text, and messages after messages."""
+        parses = any(getattr(self.tokenizer, name, None) for name in ("response_template", "response_schema"))
+        if parses and not isinstance(prompt, str):
+            return [parse_response(self.tokenizer, reply_ids, prefix=prompt_ids, tools=[])]
+        text = self.tokenizer.decode(reply_ids, skip_special_tokens=True)
+        return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+
+    def text_end(self, text: str, max_length: int | None) -> str:
+        """`text` without a start that could never be among its last `max_length` tokens. A leading BOS stays."""
+        if max_length is None or not is_far_too_long(text, max_length):
+            return text
+        bos = self.tokenizer.bos_token or ""
+        return bos * text.startswith(bos) + text[-max_length * _MOST_CHARACTERS_A_TOKEN :]
+
+    def cut_tokens(self, tokens: Tokens, max_length: int) -> Tokens:
+        """For tokens that did not go through the chat template."""
+        prompt, replies = truncate(tokens.prompt, tokens.replies, max_length, self.first_token_id)
+        return Tokens(prompt, replies, (prompt, replies) != (tokens.prompt, tokens.replies))
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            return self.tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+        # An ordinary call first, which turns off any padding and truncation saved with the tokenizer.
+        self.tokenizer("")
+        # It skips the offsets, and so takes a fraction of the time.
+        encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def _encode_plain(self, rows: list[Row], sides: Sequence[str], max_length: int | None) -> list[Tokens]:
+        prompts = [self.text_end(row["prompt"], max_length) for row in rows]
+        replies = [[text_start(row[side], max_length) for row in rows] for side in sides]
+        if self.is_seq2seq:
+            eos = self.tokenizer.eos_token_id
+            parts = ([ids + [eos] * (ids[-1:] != [eos]) for ids in self.encode_texts(t)] for t in (prompts, *replies))
+            encoded = [Tokens(prompt, own) for prompt, *own in zip(*parts, strict=True)]
+        else:
+            eos = self.tokenizer.eos_token or ""
+            wholes = [[p + r.removesuffix(eos) + eos for p, r in zip(prompts, own, strict=True)] for own in replies]
+            parts = (self.encode_texts(texts) for texts in (prompts, *wholes))
+            encoded = [_split(prompt, own) for prompt, *own in zip(*parts, strict=True)]
+        return encoded if max_length is None else [self.cut_tokens(tokens, max_length) for tokens in encoded]
+
+    def _encode_chat_row(self, row: Row, sides: Sequence[str], max_length: int | None) -> Tokens | None:
+        replies = [text_start(row[side], max_length) for side in sides]
+        encode_prompt = partial(self.encode_chat, row=row, add_generation_prompt=True)
+
+        def encode(prompt: Chat) -> Tokens:
+            wholes = [self.encode_chat(prompt + reply, row) for reply in replies]
+            # Two dialogues can differ from their first turn.
+            return _split(encode_prompt(prompt), wholes) if prompt else _split(wholes[0][:-1], wholes)
+
+        fit = partial(self.fit_chat, row=row, add_generation_prompt=True)
+        prompt: Chat | None = row["prompt"]
+        if max_length is None:
+            return encode(row["prompt"])
+        if is_far_too_long(row["prompt"], max_length):
+            prompt = fit(row["prompt"], max_length=max_length)
+        if prompt is None:
+            return None
+        tokens = encode(prompt)
+        reply_length = max(map(len, tokens.replies), default=0)
+        if len(tokens.prompt) + reply_length <= max_length:
+            return tokens._replace(is_cut=prompt != row["prompt"])
+        if prompt:
+            room = room_for_prompt(max_length, reply_length, fixed=len(encode_prompt(bare_chat(prompt))))
+            if room + bool(replies) > max_length or (prompt := fit(prompt, max_length=room)) is None:
+                return None
+            tokens = encode(prompt)
+        if (room := max_length - len(tokens.prompt)) < bool(replies):
+            return None
+        return Tokens(tokens.prompt, [reply[:room] for reply in tokens.replies], is_cut=True)
+
+    def _is_templated(self, prompt: Text) -> bool:
+        return isinstance(prompt, str) and bool(self._reply_header) and prompt.rstrip().endswith(self._reply_header)
+
+    @cached_property
+    def _reply_header(self) -> str:
+        """What the chat template puts between a user's last word and the reply."""
+        if self.tokenizer.chat_template is None:
+            return ""
+        chat, options = [{"role": "user", "content": "Hello"}], {**self.template_options, "add_generation_prompt": True}
+        return self.tokenizer.apply_chat_template(chat, tokenize=False, **options).rpartition("Hello")[2].strip()
+
+
+def rows_of(batch: Mapping[str, list]) -> list[Row]:
+    """The rows of a data set's batch, which has a list for each column."""
+    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+def is_far_too_long(text: Text, max_length: int) -> bool:
+    """Whether `text` can be taken not to fit without tokenising it."""
+    size = len(text) if isinstance(text, str) else sum(len(str(turn.get("content"))) for turn in text)
+    return size > max_length * _MOST_CHARACTERS_A_TOKEN
+
+
+def text_start(reply: Any, max_length: int | None) -> Any:
+    """`reply` without an end that could never be among its first `max_length` tokens."""
+    if max_length is None or not is_far_too_long(reply, max_length):
+        return reply
+    if isinstance(reply, str):
+        return reply[: max_length * _MOST_CHARACTERS_A_TOKEN]
+    return [
+        turn | {"content": text_start(turn["content"], max_length)} if isinstance(turn.get("content"), str) else turn
+        for turn in reply
+    ]
+
+
+def _split(prompt: list[int], wholes: list[list[int]]) -> Tokens:
+    """Tokens can merge across the end of a prompt, and the replies then start where they part from it."""
+    cut = len(commonprefix([prompt, *wholes]))
+    return Tokens(prompt[:cut], [ids[cut:] for ids in wholes])
