@@ -7,6 +7,7 @@ from typing import Any
 
 from .checks import is_number
 from .limits import check_stakeholder_count
+from .names import clean_name
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Stakeholder:
     """A party whose preferences count.
 
     Args:
-        name: The name under which it appears in the data, the logs and the record.
+        name: The name under which it appears in the data, the logs and the record. Invisible characters are removed.
         entitlement: Its claim beside the others'. Only the ratios matter. With 0 it is measured but not trained for.
         reward: For PPO and GRPO: a hub name, a folder, a model, a function, a `Classifier` or a `Principle`.
             Of a list of those, the median counts.
@@ -29,8 +30,9 @@ class Stakeholder:
     min_gain: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not self.name.strip():
+        if not isinstance(self.name, str) or not clean_name(self.name):
             raise ValueError(f"A stakeholder's `name` must be non-empty text, got {self.name!r}.")
+        object.__setattr__(self, "name", clean_name(self.name))
         if not isinstance(self.cost, bool):
             raise ValueError(f"The `cost` of {self.name!r} must be true or false, got {self.cost!r}.")
         if not (is_number(self.entitlement) and self.entitlement >= 0):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..limits import MAX_TEXT_LENGTH
-from .names import folded
+from ..names import folded
 from .rows import Row, Text, check_prompt_is_not_misnamed, is_missing, labels_of, number, probability, separate_prompt
 
 _WRITTEN_OUT_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]$""", re.DOTALL)
@@ -102,7 +102,7 @@ class Columns:
         return bool(self.ratings) or (self.chosen in cells and self.rejected in cells)
 
     def _group(self, cells: "_Cells") -> Row:
-        return {"group": folded(str(cells.text(self.group)).strip()) or None} if self.group else {}
+        return {"group": folded(str(cells.text(self.group))) or None} if self.group else {}
 
     def _labels(self, cells: "_Cells") -> dict[str, float]:
         labels = {name: probability(cells[column], f"`{column}`") for name, column in self.probabilities.items()}

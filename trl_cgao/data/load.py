@@ -13,9 +13,10 @@ import datasets
 
 from ..checks import check_choice, check_keys
 from ..limits import MAX_REPLIES_TO_A_PROMPT, check_stakeholder_count
+from ..names import clean_name, folded
 from .columns import Columns, compare
 from .files import Records
-from .names import folded, names_in, spell_alike
+from .names import names_in, spell_alike
 from .published import hh_stakeholder, published_columns
 from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank
 from .sources import at_each, tables
@@ -77,7 +78,7 @@ def read_preferences(
         raise ValueError(f"Some rows of {source} name no stakeholder, while others do: {names}.")
     if stakeholder is not None:
         for row in rows:
-            row["preferences"] = {stakeholder.strip(): row["preferences"][names[0]]}
+            row["preferences"] = {clean_name(stakeholder): row["preferences"][names[0]]}
     if dropped:
         logger.warning("%s: kept %d pairs and dropped %s.", source, len(rows), describe_counts(dropped))
     return rows, dropped

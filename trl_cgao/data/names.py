@@ -1,15 +1,16 @@
-"""Stakeholders' names in data, in which letter case makes no difference."""
+"""Stakeholders' names in data, and the slips that would make two stakeholders of one."""
 
-import unicodedata
+import re
 from collections import Counter
 from collections.abc import Iterable
+from difflib import SequenceMatcher
 
+from ..names import folded
 from .rows import Row
 
-
-def folded(name: str) -> str:
-    """Equal for all ways to write one name."""
-    return unicodedata.normalize("NFC", name.casefold())
+_FEW_ROWS = 5
+# How many times as many rows make a name common beside another.
+_MORE_COMMON, _FAR_MORE_COMMON = 5, 20
 
 
 def names_in(rows: list[Row]) -> list[str]:
@@ -24,3 +25,48 @@ def spell_alike(rows: list[Row], preferred: Iterable[str] = ()) -> None:
         return
     for row in rows:
         row["preferences"] = {spellings[folded(name)]: label for name, label in row["preferences"].items()}
+
+
+def check_no_stray_name(counts: Counter[str], where: str) -> None:
+    """Refuse a name that looks like a slip, before every name in the data becomes an equal stakeholder.
+
+    Args:
+        counts: The number of rows of each name.
+        where: What the message calls the data.
+    """
+    spellings: dict[str, str] = {}
+    for name, count in counts.most_common():
+        if (usual := spellings.setdefault(folded(name), name)) != name:
+            raise ValueError(
+                f"The names {usual!r} ({_rows(counts[usual])}) and {name!r} ({_rows(count)}) in {where} differ only "
+                "in letter case. Spell them alike, as `load_preferences` does, or list both in `stakeholders`."
+            )
+        is_rare = count < _FEW_ROWS
+        enough = count * (_MORE_COMMON if is_rare else _FAR_MORE_COMMON)
+        meant = close_spelling(name, (other for other in counts if counts[other] >= enough))
+        others_mean = (counts.total() - count) / max(len(counts) - 1, 1)
+        if meant or (is_rare and others_mean >= count * _FAR_MORE_COMMON):
+            hint = f" Is it a misspelling of {meant!r}, which has {_rows(counts[meant])}?" if meant else ""
+            raise ValueError(
+                f"The name {name!r} has only {_rows(count)} in {where}, but would count as much as any other "
+                f"stakeholder.{hint} Correct the data or, if the name is right, list everyone in `stakeholders`."
+            )
+
+
+def close_spelling(name: str, candidates: Iterable[str]) -> str | None:
+    """The candidate of which `name` is most likely a misspelling, if any."""
+    similarities = {candidate: _similarity(folded(name), folded(candidate)) for candidate in candidates}
+    return max((one for one in similarities if similarities[one] >= 0.75), key=similarities.__getitem__, default=None)
+
+
+def _similarity(first: str, second: str) -> float:
+    """From 0 to 1. Names that are told apart by a number or a whole word, as `team a` and `team b` are, get little."""
+    if re.findall(r"\d+", first) != re.findall(r"\d+", second):
+        return 0.0
+    words = [re.split(r"[\W_]+", name) for name in (first, second)]
+    shared = set(words[0]) & set(words[1])
+    return SequenceMatcher(None, *("".join(word for word in own if word not in shared) for own in words)).ratio()
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row" + "s" * (count != 1)

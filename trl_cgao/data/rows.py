@@ -8,6 +8,8 @@ from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 
+from ..names import clean_name
+
 Row = dict[str, Any]
 Text = str | list[dict[str, Any]]
 
@@ -20,28 +22,38 @@ _WORDS_FOR_NUMBERS = {"true": 1.0, "false": 0.0, "": None, "na": None, "n/a": No
 
 def labels_of(row: Mapping[str, Any], default: str = DEFAULT_STAKEHOLDER) -> dict[str, float]:
     """For each stakeholder with an opinion on `row`, the probability that `chosen` is the better reply."""
-    name, preferences = row.get("stakeholder"), row.get("preferences")
+    name, preferences = name_in(row.get("stakeholder")), row.get("preferences")
     if isinstance(preferences, str):
         preferences = _parse_mapping(preferences)
     if preferences is not None and not isinstance(preferences, Mapping):
         raise ValueError(f"`preferences` must map names to probabilities, got {preferences!r}.")
     labels = {}
     for key, value in (preferences or {}).items():
-        if (label := probability(value, f"The preference of {key!r}")) is not None:
-            if key.strip() in labels:
-                raise ValueError(f"The preference of {key.strip()!r} is given twice.")
-            labels[key.strip()] = label
-    if isinstance(name, list | Mapping):
-        raise ValueError(f"`stakeholder` must be one name, got {name!r}. For several, use `preferences`.")
-    if not is_missing(name) and str(name).strip():
+        if value is None or (label := probability(value, f"The preference of {key!r}")) is None:
+            continue
+        if not (owner := name_in(key)):
+            raise ValueError("One of the `preferences` has no stakeholder's name.")
+        if owner in labels:
+            raise ValueError(f"The preference of {owner!r} is given twice.")
+        labels[owner] = label
+    if name:
         if labels:
             raise ValueError("A row must have either `stakeholder` or `preferences`, got both.")
-        return {str(name).strip(): 1.0}
+        return {name: 1.0}
     if "preferences" in row:
         return labels
     if "stakeholder" in row:
         raise ValueError("`stakeholder` is empty.")
     return {default: 1.0}
+
+
+def name_in(cell: Any) -> str:
+    """The stakeholder's name that a cell holds, which is empty if it holds none."""
+    if is_missing(cell):
+        return ""
+    if not isinstance(cell, str) and isinstance(cell, list | Mapping):
+        raise ValueError(f"`stakeholder` must be one name, got {cell!r}. For several, use `preferences`.")
+    return clean_name(str(cell))
 
 
 def number(value: Any, what: str) -> float | None:

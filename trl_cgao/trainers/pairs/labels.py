@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset, IterableDataset
 
+from ...data.names import check_no_stray_name, close_spelling
 from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, check_prompt_is_not_misnamed, labels_of
 from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
 
@@ -40,30 +41,36 @@ def find_stakeholders(given: Stakeholders | None, train_dataset: Any, eval_datas
     if costs := [stakeholder.name for stakeholder in stakeholders if stakeholder.cost]:
         raise ValueError(f"{costs[0]!r} cannot be a `cost` on preference pairs. Swap its labels instead.")
     counts = _check_rows(train_dataset, "train_dataset", names)
+    splits = eval_dataset if isinstance(eval_dataset, dict) else {"eval_dataset": eval_dataset}
+    held_out = {name: split for name, split in splits.items() if split is not None and split is not train_dataset}
     streamed = isinstance(train_dataset, IterableDataset)
     if given is None:
         if streamed and set(counts) != {DEFAULT_STAKEHOLDER}:
             raise ValueError("A streamed `train_dataset` cannot be searched for names, so list them in `stakeholders`.")
         if not counts:
             raise ValueError("No row of `train_dataset` has a stakeholder's opinion.")
+        # A stray row can fall in any split.
+        everywhere = sum((count_labels(split, name, []) for name, split in held_out.items()), counts.copy())
+        del everywhere[DEFAULT_STAKEHOLDER]
+        check_no_stray_name(everywhere, "the data")
         names = sorted(counts)
         stakeholders = as_stakeholders(names)
     check_known(counts, names, "`train_dataset`")
     if not streamed:
         check_all_have_rows(counts, names)
-    held_out = eval_dataset if isinstance(eval_dataset, dict) else {"eval_dataset": eval_dataset}
-    for name, dataset in held_out.items():
-        if dataset is not None:
-            check_known(_check_rows(dataset, name, names), names, f"`{name}`")
+    for name, split in held_out.items():
+        check_known(_check_rows(split, name, names), names, f"`{name}`")
     return stakeholders
 
 
 def count_labels(dataset: Dataset | IterableDataset, name: str, names: list[str]) -> Counter[str]:
     """The number of rows on which each stakeholder has an opinion. Of a stream, only the first row is read."""
     if isinstance(dataset, IterableDataset):
-        rows = list(dataset.take(1))
+        rows: Iterable[dict[str, Any]] = dataset.take(1)
     elif columns := [column for column in LABEL_COLUMNS if column in dataset.column_names]:
-        rows = dataset.select_columns(columns).to_list()
+        # A part at a time, since a row has a label or a null for each of perhaps hundreds of stakeholders.
+        parts = dataset.select_columns(columns).with_format("arrow").iter(1000)
+        rows = (row for part in parts for row in part.to_pylist())
     else:
         rows = [{}] * len(dataset)
     counts = Counter[str]()
@@ -83,7 +90,8 @@ def check_known(found: Iterable[str], names: list[str], where: str) -> None:
     if DEFAULT_STAKEHOLDER in (unknown := sorted(set(found) - set(names))):
         raise ValueError(f"The stakeholders are {names}, but {where} has no column `stakeholder` or `preferences`.")
     if unknown:
-        raise ValueError(f"Unknown stakeholder {unknown[0]!r} in {where}. The stakeholders are {names}.")
+        hint = f" Is it a misspelling of {meant!r}?" if (meant := close_spelling(unknown[0], names)) else ""
+        raise ValueError(f"Unknown stakeholder {unknown[0]!r} in {where}. The stakeholders are {names}.{hint}")
 
 
 def check_all_have_rows(counts: Counter[str], names: list[str]) -> None:
