@@ -212,7 +212,7 @@ def test_flattened_preferences(save):
         ("a.jsonl", [ROWS[0] | {"stakeholder": ["a", "b"]}], "must be one name"),
         ("a.jsonl", [ROWS[0] | {"stakeholder": float("nan")}], "`stakeholder` is empty"),
         ("a.csv", "prompt,chosen,rejected\né,c,r\n".encode("cp1252"), "line 2: .*not UTF-8"),
-        ("a.xlsx", "", "must end in one of"),
+        ("a.xls", "", "must end in one of"),
     ],
     ids=lambda value: str(value)[:30],
 )
