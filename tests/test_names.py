@@ -78,6 +78,7 @@ def test_a_stray_name_is_refused_in_any_split_unless_it_is_listed():
         ({"legal": 400, "Legl": 12}, "'Legl' has only 12 rows.*'legal'"),
         ({"legal team": 40, "legal_team": 2}, "'legal_team' has only 2 rows.*'legal team'"),
         ({"legal": 100, "support": 100, "n/a": 3}, r"'n/a' has only 3 rows.*stakeholder\. Correct"),
+        ({"legal": 20, "ｌｅｇａｌ": 19}, "letter case or width"),
         ({"legal": 20, "Legal": 19}, r"'legal' \(20 rows\) and 'Legal' \(19 rows\).*letter case"),
     ],
 )

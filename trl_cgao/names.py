@@ -18,5 +18,5 @@ def clean_name(name: str) -> str:
 
 @lru_cache(_REMEMBERED_NAMES)
 def folded(name: str) -> str:
-    """Equal for all ways to write one name, in any letter case."""
-    return clean_name(clean_name(name).casefold())
+    """Equal for all ways to write one name, in any letter case or width."""
+    return clean_name(unicodedata.normalize("NFKC", clean_name(name)).casefold())

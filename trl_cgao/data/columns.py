@@ -1,16 +1,36 @@
 """How a table's columns become prompts, replies and stakeholders' preferences."""
 
-import re
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from ..limits import MAX_TEXT_LENGTH
-from ..names import folded
-from .rows import Row, Text, check_prompt_is_not_misnamed, is_missing, labels_of, number, probability, separate_prompt
+from ..names import clean_name, folded
+from .cells import Cells
+from .rows import Row, Text, is_empty, labels_of, name_in, probability, separate_prompt
 
-_WRITTEN_OUT_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]$""", re.DOTALL)
-_TRL_EXTRAS = ("tools", "chat_template_kwargs")
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+
+
+class RatedReply(NamedTuple):
+    """A record with one reply.
+
+    Args:
+        context: What two replies must share to be compared: the prompt, its group and the chat template's columns.
+        rater: The stakeholder that the record names, if the table has one judgement a row.
+        ratings: The rating of each stakeholder who gave one.
+    """
+
+    context: Row
+    reply: Text
+    rater: str
+    ratings: dict[str, float]
+
+    def beside(self, other: "RatedReply") -> "RatedReply":
+        """This reply with the context of `other`, and with its spelling of their rater's name."""
+        ratings = {other.rater or name: rating for name, rating in self.ratings.items()}
+        return RatedReply(other.context, self.reply, other.rater, ratings)
 
 
 @dataclass(frozen=True)
@@ -21,18 +41,21 @@ class Columns:
     any of them, the labels are read from `stakeholder` or `preferences`. A minus sign before a column of `scores` or
     `ratings` means that lower is better.
 
+    A table that has the column `stakeholder` beside one such entry has one judgement a row. Each label then belongs to
+    the stakeholder that its row names, whatever the entry is called.
+
     Args:
         prompt: The prompt. If the table has no column `prompt`, the two replies are taken as whole dialogues.
         chosen: The first reply.
         rejected: The second reply.
         reply: The only reply, in a table of `ratings`.
-        stakeholder: The name of the one who prefers the first reply.
+        stakeholder: The name of the one whose judgement the row is. Without a label, it prefers the first reply.
         preferences: A mapping from names to the probability that the first reply is better.
         group: The group that a row belongs to, for the parity gap.
         probabilities: The probability that the first reply is better.
         winners: The better reply: 0 for the first, 1 for the second, 0.5 for a tie.
         scores: Two columns, with the scores of the first and of the second reply.
-        ratings: The score of `reply`. Every two replies to one prompt make a pair.
+        ratings: The score of `reply`. Replies to one prompt are paired.
     """
 
     prompt: str = "prompt"
@@ -53,76 +76,105 @@ class Columns:
             if not isinstance(value, kind):
                 rule = "a column's name" if kind is str else "a mapping from stakeholders to columns"
                 raise ValueError(f"`{option.name}` must be {rule}, got {value!r}.")
-        if odd := [
-            name for name in (*self.probabilities, *self.winners, *self.scores, *self.ratings) if name != str(name)
-        ]:
+        names = [*self.probabilities, *self.winners, *self.scores, *self.ratings]
+        if odd := [name for name in names if not isinstance(name, str) or not clean_name(name)]:
             raise ValueError(f"A stakeholder's name must be text, got {odd[0]!r}. Put it in quotes.")
         if any(isinstance(pair, str) or len(pair) != 2 for pair in self.scores.values()):
             raise ValueError(f"`scores` must give two columns for each stakeholder, got {dict(self.scores)}.")
-        names = [*self.probabilities, *self.winners, *self.scores]
-        if len(set(names)) < len(names) or (names and self.ratings):
+        if len(set(map(folded, names))) < len(names) or 0 < len(self.ratings) < len(names):
             raise ValueError("Give each stakeholder's column once, and use `ratings` without the other kinds.")
+        if odd := [column for column in self._label_columns if not isinstance(column, str)]:
+            raise ValueError(f"A column's name must be text, got {odd[0]!r}. Put it in quotes.")
 
-    def pair(self, record: Mapping[str, Any]) -> Row:
-        """The row that a record with two replies stands for, with its labels under `preferences`."""
-        cells = _Cells(record)
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """All columns that are read where a table has them, as `Cells.other_than` takes them."""
+        replies = (self.reply,) if self.ratings else (self.chosen, self.rejected, "margin")
+        labels = [column.removeprefix("-") for column in self._label_columns]
+        labels = labels or [self.preferences, f"{self.preferences}."]
+        return self.prompt, *replies, self.stakeholder, *labels, *TEMPLATE_COLUMNS, *filter(None, [self.group])
+
+    def has_replies(self, record: Mapping[str, Any]) -> bool:
+        cells = Cells(record)
+        return bool(self.ratings) or (self.chosen in cells and self.rejected in cells)
+
+    def texts(self, cells: Cells) -> Row:
+        """The prompt and the two replies."""
         chosen, rejected = cells.text(self.chosen), cells.text(self.rejected)
         if chosen and rejected and type(chosen) is not type(rejected):
             raise ValueError("The two replies must both be text or both be lists of messages.")
-        row = {"prompt": cells.text(self.prompt) if self._present("prompt", cells) else None}
-        if row["prompt"] is None:
-            check_prompt_is_not_misnamed(record, chosen)
+        if not self._present("prompt", cells):
+            return separate_prompt(chosen, rejected)
+        prompt = cells.text(self.prompt)
         # Some chat data sets repeat the prompt as plain text beside two whole dialogues.
-        if row["prompt"] is None or (isinstance(row["prompt"], str) and isinstance(chosen, list) and len(chosen) > 1):
-            row = separate_prompt(chosen, rejected)
-        else:
-            row |= {"chosen": chosen, "rejected": rejected}
-        extras = {name: record[name] for name in _TRL_EXTRAS if name in record}
-        if "margin" in cells:
-            extras["margin"] = cells.score("margin") or 0.0
-        return row | {"preferences": self._labels(cells)} | extras | self._group(cells)
+        if (
+            isinstance(prompt, str)
+            and isinstance(chosen, list)
+            and len(chosen) > 1
+            and chosen[0]["role"] != "assistant"
+        ):
+            return separate_prompt(chosen, rejected)
+        return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
-    def rated_reply(self, record: Mapping[str, Any]) -> tuple[Row, Text, dict[str, float | None]]:
-        """The prompt with its group, the reply and each stakeholder's rating in a record with one reply."""
-        cells = _Cells(record)
-        ratings = {name: cells.score(column) for name, column in self.ratings.items()}
-        return self.prompt_row(record), cells.text(self.reply), ratings
-
-    def prompt_row(self, record: Mapping[str, Any]) -> Row:
-        """A record's prompt, beside its other columns if it has no replies."""
-        cells = _Cells(record)
-        if self.has_replies(record):
-            row = {"prompt": cells.text(self.prompt) if self.ratings else self.pair(record)["prompt"]}
-        else:
-            row = dict(record) | {"prompt": cells.text(self.prompt)}
-        return row | self._group(cells)
-
-    def has_replies(self, record: Mapping[str, Any]) -> bool:
-        cells = _Cells(record)
-        return bool(self.ratings) or (self.chosen in cells and self.rejected in cells)
-
-    def _group(self, cells: "_Cells") -> Row:
-        return {"group": folded(str(cells.text(self.group))) or None} if self.group else {}
-
-    def _labels(self, cells: "_Cells") -> dict[str, float]:
+    def labels(self, cells: Cells) -> dict[str, float]:
+        """For each stakeholder with an opinion, the probability that the first reply is better."""
+        if not self._label_columns:
+            row = {"stakeholder": cells[self.stakeholder]} if self._present("stakeholder", cells) else {}
+            if flattened := cells.flattened(self.preferences):
+                row["preferences"] = flattened
+            elif self._present("preferences", cells):
+                row["preferences"] = cells[self.preferences]
+            return labels_of(row)
         labels = {name: probability(cells[column], f"`{column}`") for name, column in self.probabilities.items()}
         for name, column in self.winners.items():
             second_wins = probability(cells[column], f"`{column}`")
             labels[name] = None if second_wins is None else 1 - second_wins
         for name, (first, second) in self.scores.items():
             labels[name] = compare(cells.score(first), cells.score(second))
-        # A table saved from nested records has one column for each name.
-        flattened = {
-            name.partition(".")[2]: value
-            for name, value in cells.record.items()
-            if name.strip().casefold().startswith(f"{self.preferences.casefold()}.")
-        }
-        if labels := labels or flattened:
-            return labels_of({"preferences": labels})
-        roles = ("stakeholder", "preferences")
-        return labels_of({role: cells[getattr(self, role)] for role in roles if self._present(role, cells)})
+        return _by_owner(labels, self._rater(cells))
 
-    def _present(self, role: str, cells: "_Cells") -> bool:
+    def extras(self, cells: Cells) -> Row:
+        """The other columns that a trainer or the evaluation reads."""
+        extras = {name: _template_cell(cells, name) for name in TEMPLATE_COLUMNS if name in cells}
+        if "margin" in cells and not self.ratings:
+            extras["margin"] = cells.score("margin") or 0.0
+        return extras | self.group_of(cells)
+
+    def group_of(self, cells: Cells) -> Row:
+        return {"group": folded(str(cells.text(self.group))) or None} if self.group else {}
+
+    def rated_reply(self, cells: Cells) -> RatedReply:
+        context, rater = {"prompt": cells.text(self.prompt)} | self.extras(cells), self._rater(cells)
+        ratings = _by_owner({name: cells.score(column) for name, column in self.ratings.items()}, rater)
+        return RatedReply(context, cells.text(self.reply), rater, ratings)
+
+    def roles_left_open(self, cells: Cells) -> list[str]:
+        """Those of `stakeholder` and `preferences` that a record lacks, and that would change its meaning."""
+        is_given = self.preferences in cells and not is_empty(cells[self.preferences])
+        if not self._label_columns and (is_given or cells.flattened(self.preferences)):
+            return []
+        return ["stakeholder"] * (self.stakeholder not in cells) + ["preferences"] * (not self._label_columns)
+
+    @cached_property
+    def _label_columns(self) -> list[str]:
+        scores = [column for pair in self.scores.values() for column in pair]
+        return [*self.probabilities.values(), *self.winners.values(), *scores, *self.ratings.values()]
+
+    def _rater(self, cells: Cells) -> str:
+        """The stakeholder that a record names beside a column of labels, or "" if the table has no such names."""
+        if not self._present("stakeholder", cells):
+            return ""
+        if len(names := [*self.probabilities, *self.winners, *self.scores, *self.ratings]) > 1:
+            raise ValueError(
+                f"The labels could belong to the stakeholder in the column `{self.stakeholder}`, or to {names}. For "
+                "the first, give only one entry of labels in `columns`. For the second, leave the column out with "
+                f"`ignore_columns: {[self.stakeholder]}`, and do not name it in `columns`."
+            )
+        if not (rater := name_in(cells[self.stakeholder])):
+            raise ValueError(f"`{self.stakeholder}` is empty.")
+        return rater
+
+    def _present(self, role: str, cells: Cells) -> bool:
         """An optional column is read if it is there, or if the user named it."""
         return getattr(self, role) != role or role in cells
 
@@ -131,48 +183,21 @@ def compare(first: float | None, second: float | None) -> float | None:
     """The label that two scores imply."""
     if first is None or second is None:
         return None
-    return 0.5 if first == second else float(first > second)
+    return 0.5 if first == second else 1.0 if first > second else 0.0
 
 
-class _Cells:
-    """A record whose columns are found whatever their letter case and surrounding spaces."""
+def _by_owner(values: dict[str, float | None], rater: str) -> dict[str, float]:
+    """The labels or ratings that were given, each under the `rater` that its row names or else under its own name."""
+    return {rater or clean_name(name): value for name, value in values.items() if value is not None}
 
-    def __init__(self, record: Mapping[str, Any]) -> None:
-        if not isinstance(record, Mapping):
-            raise ValueError(f"A record must map column names to values, got {record!r:.80}.")
-        self.record = record
-        self.folded = {name.strip().casefold() for name in record}
 
-    def __contains__(self, column: str) -> bool:
-        return column.strip().casefold() in self.folded
-
-    def __getitem__(self, column: str) -> Any:
-        if column in self.record:
-            return self.record[column]
-        if column in self:
-            alike = [name for name in self.record if name.strip().casefold() == column.strip().casefold()]
-            if len(alike) > 1:
-                raise ValueError(f"`{column}` could be any of the columns {alike}.")
-            return self.record[alike[0]]
-        outer, _, inner = column.partition(".")
-        if inner and outer in self:
-            return _Cells(self[outer])[inner]
-        raise ValueError(f"There is no column `{column}`, only {list(self.record)}.")
-
-    def text(self, column: str) -> Text:
-        value = self[column]
-        if len(str(value)) > MAX_TEXT_LENGTH:
-            raise ValueError(f"`{column}` has more than {MAX_TEXT_LENGTH:,} characters, which is the limit.")
-        if isinstance(value, list) and all(isinstance(turn, Mapping) and "role" in turn for turn in value):
-            return value
-        if isinstance(value, list | Mapping):
-            raise ValueError(f"`{column}` must be text or a list of messages with roles, got {value!r:.80}.")
-        if isinstance(value, str) and _WRITTEN_OUT_MESSAGES.match(value):
-            raise ValueError(
-                f"`{column}` holds a list of messages written out as text. Save chats as JSONL or Parquet."
-            )
-        return "" if is_missing(value) else str(value)
-
-    def score(self, column: str) -> float | None:
-        value = number(self[column.removeprefix("-")], f"`{column}`")
-        return -value if value is not None and column.startswith("-") else value
+def _template_cell(cells: Cells, column: str) -> Any:
+    """A CSV file or a spreadsheet can hold these only as JSON text. TRL parses `tools`, but not the options."""
+    if not isinstance(value := cells[column], str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        return value if column == "tools" else json.loads(value)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"`{column}` must be JSON, got {value!r:.80}.") from error

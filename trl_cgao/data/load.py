@@ -1,28 +1,29 @@
 """From a file, a folder or a name to preference rows."""
 
-import json
 import logging
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, replace
-from itertools import chain, combinations
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import datasets
 
-from ..checks import check_choice, check_keys
-from ..limits import MAX_REPLIES_TO_A_PROMPT, check_stakeholder_count
-from ..names import clean_name, folded
-from .columns import Columns, compare
-from .files import Records
+from ..limits import check_stakeholder_count
+from .arrow import exact_dataset
+from .columns import Columns
 from .names import names_in, spell_alike
-from .published import hh_stakeholder, published_columns
-from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank
-from .sources import at_each, tables
-from .styles import STYLES, restyle
+from .ratings import rated_pairs
+from .reading import TableReader
+from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank, name_in
+from .sources import Table, at_each, tables
+from .styles import restyle
+from .unread import quoted
 
 logger = logging.getLogger(__name__)
+
+# `preferences` has a null for each stakeholder without an opinion, unless the nulls are more than both of these.
+_MOST_NULLS, _MOST_NULLS_TO_A_LABEL = 1_000_000, 20
 
 
 def load_preferences(source: str | os.PathLike, **options: Any) -> datasets.Dataset:
@@ -42,27 +43,35 @@ def read_preferences(
     split: str = "train",
     data_root: str | os.PathLike | None = None,
     group_column: str | None = None,
+    ignore_columns: Collection[str] | None = None,
+    sheet: str | None = None,
 ) -> tuple[list[Row], Counter[str]]:
     """The usable pairs of `source`, each with its labels under `preferences`, and the dropped ones counted by reason.
 
     Args:
         source: A file, a folder of files, a known name such as `hh-rlhf/helpful-base` or `webgpt`, or any other data
             set on the hub.
-        stakeholder: Whose preferences these are, for a source with the labels of one stakeholder.
+        stakeholder: Whose preferences these are, for a source with the labels of one stakeholder. A table that names
+            no stakeholder needs this if it has other columns, since one of those might name several.
         columns: Where the texts and labels are. TRL's columns and the known data sets' are recognised without it.
         style: `plain` keeps texts as they are, `dialogue` writes them like HH-RLHF, and `chat` as lists of messages.
             By default the known data sets get `dialogue`, and others `plain`.
         split: The part of a folder or hub data set to read, or `all`.
         data_root: A folder in which `source` is looked up instead, known names included.
         group_column: A column to keep as `group`, whichever `columns` apply.
+        ignore_columns: Columns to leave out, as if the source did not have them.
+        sheet: The sheet to read, of a workbook that has several.
     """
-    columns = checked_options(columns, style)
-    rows, dropped = [], Counter[str]()
-    for folder, records in tables(source, split, data_root):
-        for row in _pairs(records, columns, style, group_column, dropped):
-            if (owner := hh_stakeholder(folder)) and DEFAULT_STAKEHOLDER in row["preferences"]:
-                row["preferences"] = {owner: 1.0}
-            rows.append(row)
+    if stakeholder is not None and not name_in(stakeholder):
+        raise ValueError(f"`stakeholder` must be a name, got {stakeholder!r}.")
+    rows: list[Row] = []
+    dropped, unread = Counter[str](), dict[str, None]()
+    for table in tables(source, columns, style, split, data_root, group_column, ignore_columns, sheet):
+        reader = TableReader(table, is_named=stakeholder is not None)
+        rows += _usable_pairs(table, reader, dropped)
+        reader.check_most_have_prompts()
+        if not table.is_published:
+            unread |= reader.unread
     if dropped["empty prompt"] > len(rows):
         raise ValueError(f"Most rows of {source} have no prompt. Name its column `prompt`, or give it in `columns`.")
     if not rows:
@@ -72,13 +81,16 @@ def read_preferences(
 
     spell_alike(rows)
     names = names_in(rows)
+    check_stakeholder_count(len(names))
     if len(names) > 1 and stakeholder is not None:
         raise ValueError(f"`stakeholder` names a source's only stakeholder, but {source} has {names}.")
     if len(names) > 1 and DEFAULT_STAKEHOLDER in names:
         raise ValueError(f"Some rows of {source} name no stakeholder, while others do: {names}.")
     if stakeholder is not None:
         for row in rows:
-            row["preferences"] = {clean_name(stakeholder): row["preferences"][names[0]]}
+            row["preferences"] = {name_in(stakeholder): row["preferences"][names[0]]}
+    if unread:
+        logger.warning("%s: nothing reads %s.", source, quoted(unread))
     if dropped:
         logger.warning("%s: kept %d pairs and dropped %s.", source, len(rows), describe_counts(dropped))
     return rows, dropped
@@ -89,83 +101,40 @@ def as_dataset(rows: list[Row]) -> datasets.Dataset:
     names, labels = names_in(rows), [row["preferences"] for row in rows]
     table: dict[str, list] = {}
     if any(list(label.values()) != [1.0] for label in labels):
-        table["preferences"] = [{name: label.get(name) for name in names} for label in labels]
+        given = sum(map(len, labels))
+        is_sparse = len(names) * len(rows) - given > max(_MOST_NULLS, _MOST_NULLS_TO_A_LABEL * given)
+        table["preferences"] = labels if is_sparse else [{name: label.get(name) for name in names} for label in labels]
     elif names != [DEFAULT_STAKEHOLDER]:
         table["stakeholder"] = [name for label in labels for name in label]
     return as_table([{key: value for key, value in row.items() if key != "preferences"} for row in rows], **table)
 
 
 def as_table(rows: list[Row], **more_columns: list) -> datasets.Dataset:
+    """A data set that gives back `rows`. A row that lacks one of the others' columns has None there."""
     if len({type(row[column]) for row in rows for column in ("prompt", "chosen", "rejected") if column in row}) > 1:
         raise ValueError("The data mixes plain text and lists of messages. Set `style` to `chat` or `dialogue`.")
     columns = {column: [row.get(column) for row in rows] for column in dict.fromkeys(chain.from_iterable(rows))}
     if "chat_template_kwargs" in columns:
         columns["chat_template_kwargs"] = [options or {} for options in columns["chat_template_kwargs"]]
-    return datasets.Dataset.from_dict(columns | more_columns)
-
-
-def checked_options(columns: Columns | Mapping[str, Any] | None, style: str | None) -> Columns | None:
-    if style is not None:
-        check_choice("style", style, STYLES)
-    if columns is None or isinstance(columns, Columns):
-        return columns
-    check_keys("columns", columns, [option.name for option in fields(Columns)])
-    return Columns(**columns)
+    if "margin" in columns and "chosen" in columns:
+        columns["margin"] = [margin or 0.0 for margin in columns["margin"]]
+    return exact_dataset(columns | more_columns)
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} ({reason})" for reason, count in counts.items())
 
 
-def layout_of(record: Any, columns: Columns | None, style: str | None, group: str | None) -> tuple[Columns, str]:
-    """The columns and the style in which to read a table with this `record`."""
-    published = published_columns(record)
-    columns = columns or published or Columns()
-    return replace(columns, group=group) if group else columns, style or ("dialogue" if published else "plain")
-
-
-def _pairs(
-    records: Records, columns: Columns | None, style: str | None, group: str | None, dropped: Counter[str]
-) -> Iterator[Row]:
-    if (first := next(records, None)) is None:
-        return
-    columns, style = layout_of(first[1], columns, style, group)
-    records = chain([first], records)
-    names: set[str] = set()
-
-    def pair(record: Any) -> Row:
-        row = columns.pair(record)
-        if len(own := set(map(folded, row["preferences"]))) < len(row["preferences"]):
-            raise ValueError(f"Two of {list(row['preferences'])} differ only in letter case.")
-        names.update(own)
-        check_stakeholder_count(len(names))
-        return row
-
-    pairs = _rated_pairs(records, columns, dropped) if columns.ratings else at_each(records, pair)
+def _usable_pairs(table: Table, reader: TableReader, dropped: Counter[str]) -> Iterator[Row]:
+    if table.columns.ratings:
+        pairs = rated_pairs(table.records, reader.rated_reply, dropped)
+    else:
+        pairs = at_each(table.records, reader.pair)
     for row in pairs:
         if reason := _flaw(row):
             dropped[reason] += 1
         else:
-            yield restyle(row, style)
-
-
-def _rated_pairs(records: Records, columns: Columns, dropped: Counter[str]) -> Iterator[Row]:
-    by_prompt = defaultdict[str, list](list)
-
-    def with_room(record: Any) -> tuple[list, Any]:
-        rated = columns.rated_reply(record)
-        if len(replies := by_prompt[json.dumps(rated[0])]) == MAX_REPLIES_TO_A_PROMPT:
-            raise ValueError(f"Its prompt has more than {MAX_REPLIES_TO_A_PROMPT:,} rated replies, which is the limit.")
-        return replies, rated
-
-    for replies, rated in at_each(records, with_room):
-        replies.append(rated)
-    for replies in by_prompt.values():
-        if len(replies) == 1:
-            dropped["only reply to its prompt"] += 1
-        for (prompt, chosen, first), (_, rejected, second) in combinations(replies, 2):
-            labels = {name: label for name in first if (label := compare(first[name], second[name])) is not None}
-            yield prompt | {"chosen": chosen, "rejected": rejected, "preferences": labels}
+            yield restyle(row, table.style)
 
 
 def _flaw(row: Row) -> str | None:

@@ -39,7 +39,7 @@ def check_no_stray_name(counts: Counter[str], where: str) -> None:
         if (usual := spellings.setdefault(folded(name), name)) != name:
             raise ValueError(
                 f"The names {usual!r} ({_rows(counts[usual])}) and {name!r} ({_rows(count)}) in {where} differ only "
-                "in letter case. Spell them alike, as `load_preferences` does, or list both in `stakeholders`."
+                "in letter case or width. Spell them alike, as `load_preferences` does, or list both in `stakeholders`."
             )
         is_rare = count < _FEW_ROWS
         enough = count * (_MORE_COMMON if is_rare else _FAR_MORE_COMMON)
@@ -65,7 +65,8 @@ def _similarity(first: str, second: str) -> float:
         return 0.0
     words = [re.split(r"[\W_]+", name) for name in (first, second)]
     shared = set(words[0]) & set(words[1])
-    return SequenceMatcher(None, *("".join(word for word in own if word not in shared) for own in words)).ratio()
+    first, second = ("".join(word for word in own if word not in shared) for own in words)
+    return SequenceMatcher(None, first, second).ratio()
 
 
 def _rows(count: int) -> str:

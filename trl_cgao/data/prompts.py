@@ -3,12 +3,12 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from ..limits import MAX_COLUMNS_BESIDE_A_PROMPT
 from .columns import Columns
-from .load import checked_options, layout_of
+from .reading import TableReader
 from .rows import Row, is_blank
 from .sources import at_each, tables
 from .styles import restyle
@@ -22,35 +22,38 @@ def read_prompts(
     split: str = "train",
     data_root: str | os.PathLike | None = None,
     group_column: str | None = None,
+    ignore_columns: Collection[str] | None = None,
+    sheet: str | None = None,
 ) -> tuple[list[Row], Counter[str]]:
     """The different prompts of `source`, and the dropped rows by reason. The arguments are `read_preferences`'s.
 
     A table without replies keeps its other columns, which reward functions receive.
     """
-    read = partial(_prompt_row, checked_options(columns, style), style, group_column)
     rows: dict[str, Row] = {}
-    dropped = Counter[str]()
-    for _, records in tables(source, split, data_root):
-        for row in at_each(records, read):
-            if row is None:
+    dropped, kept_columns = Counter[str](), set[str]()
+    for table in tables(source, columns, style, split, data_root, group_column, ignore_columns, sheet):
+        reader = TableReader(table)
+        for row in at_each(table.records, reader.prompt):
+            if is_blank(row["prompt"]):
                 dropped["empty prompt"] += 1
-            elif rows.setdefault(json.dumps(row, default=str), row) is not row:
+                continue
+            row = restyle(row, table.style)
+            if rows.setdefault(json.dumps(row, default=str), row) is not row:
                 dropped["repeated prompt"] += 1
+            kept_columns.update(row)
+        reader.check_most_have_prompts()
     if not rows:
         raise ValueError(f"{source} has no prompt.")
+    if len(kept_columns) > MAX_COLUMNS_BESIDE_A_PROMPT + 1:
+        raise ValueError(
+            f"{source} has more than {MAX_COLUMNS_BESIDE_A_PROMPT:,} columns beside its prompts, which is the limit."
+        )
     return list(rows.values()), dropped
 
 
 def holds_pairs(source: str | os.PathLike, **options: Any) -> bool:
     """Whether the first record of `source` has replies. The options are `read_preferences`'s."""
-    columns = checked_options(options.get("columns"), None)
-    for _, records in tables(source, options.get("split", "train"), options.get("data_root")):
-        for answer in at_each(records, lambda record: layout_of(record, columns, None, None)[0].has_replies(record)):
-            return answer
+    options.pop("stakeholder", None)
+    for table in tables(source, **options):
+        return next(at_each(table.records, table.columns.has_replies))
     return False
-
-
-def _prompt_row(columns: Columns | None, style: str | None, group: str | None, record: Any) -> Row | None:
-    columns, style = layout_of(record, columns, style, group)
-    row = columns.prompt_row(record)
-    return None if is_blank(row["prompt"]) else restyle(row, style)

@@ -6,6 +6,8 @@ from typing import Any
 from .columns import Columns
 
 _HH_PARTS = ("helpful-base", "helpful-online", "helpful-rejection-sampled", "harmless-base")
+# The folder beside them, whose transcripts have no second reply.
+HH_WITHOUT_PAIRS = "red-team-attempts"
 # WebGPT's own repository holds only a loading script, which `datasets` no longer runs.
 _WEBGPT_PARQUET = "hf://datasets/openai/webgpt_comparisons@refs/convert/parquet/default/train/0000.parquet"
 
@@ -43,6 +45,7 @@ _FORMS = [
     ),
     ({"prompt", "response", *_HELPSTEER_ATTRIBUTES}, Columns(ratings={name: name for name in _HELPSTEER_ATTRIBUTES})),
 ]
+PUBLISHED_COLUMNS = [columns for _, columns in _FORMS]
 
 
 def known_parts(name: str) -> list[str]:

@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
@@ -12,11 +13,12 @@ from ..names import clean_name
 
 Row = dict[str, Any]
 Text = str | list[dict[str, Any]]
+# A table's records as its file has them, each after its place for error messages.
+Records = Iterator[tuple[str, Any]]
 
 DEFAULT_STAKEHOLDER = "default"
 LABEL_COLUMNS = ["stakeholder", "preferences"]
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
-_OTHER_NAMES_FOR_PROMPT = ("question", "instruction", "input", "query", "context")
 _WORDS_FOR_NUMBERS = {"true": 1.0, "false": 0.0, "": None, "na": None, "n/a": None, "null": None, "none": None}
 
 
@@ -96,16 +98,19 @@ def separate_prompt(chosen: Text, rejected: Text) -> Row:
     return {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
 
 
-def check_prompt_is_not_misnamed(row: Mapping[str, Any], chosen: Any) -> None:
-    """A row without `prompt` is read as two whole dialogues, which is wrong if its prompt is in another column."""
-    for column, value in row.items():
-        is_prompt = column.strip().casefold() in _OTHER_NAMES_FOR_PROMPT and isinstance(value, str)
-        if is_prompt and isinstance(chosen, str) and value.strip() not in chosen:
-            raise ValueError(f"There is no column `prompt`. If `{column}` holds it, rename it or name it in `columns`.")
+def check_no_repeat(names: list[str], holder: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{holder} {repeated[0]!r} more than once.")
 
 
 def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return not cell if isinstance(cell, list | dict) else is_missing(cell)
 
 
 def is_blank(text: Text | None) -> bool:

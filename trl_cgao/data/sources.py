@@ -1,40 +1,76 @@
-"""Finding a source's tables, on disk or on the hub."""
+"""Finding a source's tables, on disk or on the hub, and the columns by which each is read."""
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from .files import Records, data_files, is_data_file, read_records
-from .published import HUB_SOURCES, flatten_webgpt, hh_stakeholder, known_parts
+from ..checks import check_choice, check_keys
+from ..names import folded
+from .arrow import BATCH_SIZE, arrow_records
+from .columns import Columns
+from .files import is_data_file, read_records
+from .folders import data_files
+from .published import HUB_SOURCES, PUBLISHED_COLUMNS, flatten_webgpt, hh_stakeholder, known_parts, published_columns
+from .rows import Records
+from .styles import STYLES
 
 
-def tables(source: str | os.PathLike, split: str, data_root: str | os.PathLike | None) -> Iterator[tuple[str, Records]]:
-    """Each table of `source`, with the name of its folder."""
-    source = os.fspath(source)
-    root, parts = Path(data_root or "").expanduser(), known_parts(source)
-    path = root / Path(source).expanduser()
-    if parts and data_root is not None:
-        paths = [root / part for part in parts]
-    elif path.exists():
-        paths = sorted(part for part in path.glob("*") if hh_stakeholder(part.name)) or [path]
-    else:
-        on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not (
-            data_root or path.parent.exists() or is_data_file(path)
+@dataclass
+class Table:
+    """One file, or one part of a data set on the hub.
+
+    Args:
+        owner: The stakeholder that its place names, as a part of HH-RLHF does.
+        is_published: Whether it was recognised as a known data set, all of whose columns are accounted for.
+    """
+
+    name: str
+    records: Records
+    columns: Columns
+    style: str
+    owner: str | None
+    is_published: bool
+
+
+def tables(
+    source: str | os.PathLike,
+    columns: Columns | Mapping[str, Any] | None = None,
+    style: str | None = None,
+    split: str = "train",
+    data_root: str | os.PathLike | None = None,
+    group_column: str | None = None,
+    ignore_columns: Collection[str] | None = None,
+    sheet: str | None = None,
+) -> Iterator[Table]:
+    """Each table of `source` that has records. The arguments are `read_preferences`'s."""
+    if style is not None:
+        check_choice("style", style, STYLES)
+    if not (columns is None or isinstance(columns, Columns)):
+        check_keys("columns", columns, [option.name for option in fields(Columns)])
+        columns = Columns(**columns)
+    wanted = {name for layout in ([columns] if columns else [Columns(), *PUBLISHED_COLUMNS]) for name in layout.names}
+    wanted.update(filter(None, [group_column]))
+    for name, folder, records in _found(os.fspath(source), split, data_root, wanted, sheet):
+        if ignore_columns:
+            records = _without(records, [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns)
+        if (first := next(records, None)) is None:
+            continue
+        published = published_columns(first[1])
+        layout = columns or published or Columns()
+        yield Table(
+            name,
+            chain([first], records),
+            columns=replace(layout, group=group_column) if group_column else layout,
+            style=style or ("dialogue" if published else "plain"),
+            owner=hh_stakeholder(folder),
+            is_published=layout is published,
         )
-        if not (parts or on_hub):
-            raise FileNotFoundError(f"{path} is no file or folder, and not one of the known names {list(HUB_SOURCES)}.")
-        for arguments in [HUB_SOURCES[part] for part in parts] or [{"path": source}]:
-            table = datasets.load_dataset(**arguments, split=split)
-            yield arguments.get("data_dir", ""), ((f"{source}, row {n}", row) for n, row in enumerate(table, start=1))
-        return
-    for file in (file for path in paths for file in data_files(path, split)):
-        if not file.exists():
-            raise FileNotFoundError(f"{file} is no file or folder.")
-        yield file.absolute().parent.name, ((place, flatten_webgpt(record)) for place, record in read_records(file))
 
 
 def at_each(records: Records, read: Callable[[Any], Any]) -> Iterator[Any]:
@@ -44,3 +80,43 @@ def at_each(records: Records, read: Callable[[Any], Any]) -> Iterator[Any]:
             yield read(record)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from error
+
+
+def _found(
+    source: str, split: str, data_root: str | os.PathLike | None, wanted: set[str], sheet: str | None
+) -> Iterator[tuple[str, str, Records]]:
+    """Each table's name, the name of its folder, and its records."""
+    root, parts = Path(data_root or "").expanduser(), known_parts(source)
+    path = root / Path(source).expanduser()
+    if parts and data_root is not None:
+        paths = [root / part for part in parts]
+    elif path.exists():
+        paths = [path]
+    else:
+        on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not (
+            data_root or path.parent.exists() or is_data_file(path)
+        )
+        if not (parts or on_hub):
+            raise FileNotFoundError(f"{path} is no file or folder, and not one of the known names {list(HUB_SOURCES)}.")
+        for arguments in [HUB_SOURCES[part] for part in parts] or [{"path": source}]:
+            table = datasets.load_dataset(**arguments, split=split)
+            records = arrow_records(table.data.schema, table.with_format("arrow").iter(BATCH_SIZE), wanted)
+            yield source, arguments.get("data_dir", ""), ((f"{source}, {place}", row) for place, row in records)
+        return
+    for file in [file for path in paths for file in data_files(path, split)]:
+        if not file.exists():
+            raise FileNotFoundError(f"{file} is no file or folder.")
+        records = ((place, flatten_webgpt(record)) for place, record in read_records(file, wanted, sheet))
+        yield str(file), file.absolute().parent.name, records
+
+
+def _without(records: Records, columns: Collection[str]) -> Records:
+    ignored = {folded(str(column)) for column in columns}
+
+    def kept(record: Any, prefix: str) -> Any:
+        if not (isinstance(record, dict) and any(column.startswith(prefix) for column in ignored)):
+            return record
+        paths = {name: prefix + folded(name) for name in record}
+        return {name: kept(record[name], f"{path}.") for name, path in paths.items() if path not in ignored}
+
+    return ((place, kept(record, "")) for place, record in records)

@@ -1,5 +1,6 @@
 """Stakeholders' labels on preference pairs, from a data set to a batch."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,12 +10,17 @@ from typing import Any
 import torch
 from datasets import Dataset, IterableDataset
 
+from ...data.columns import Columns
 from ...data.names import check_no_stray_name, close_spelling
-from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, check_prompt_is_not_misnamed, labels_of
+from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, labels_of, separate_prompt
+from ...data.unread import IN_A_DATASET, check_labels_are_not_unread, check_prompt_is_not_unread, quoted
 from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
+
+logger = logging.getLogger(__name__)
 
 # In a batch: (pairs, stakeholders), the probability that `chosen` is better, or NaN for no opinion.
 LABELS = "stakeholder_labels"
+_TRL_ENDINGS = ("_ids", "_logps")
 
 
 @dataclass
@@ -49,6 +55,12 @@ def find_stakeholders(given: Stakeholders | None, train_dataset: Any, eval_datas
             raise ValueError("A streamed `train_dataset` cannot be searched for names, so list them in `stakeholders`.")
         if not counts:
             raise ValueError("No row of `train_dataset` has a stakeholder's opinion.")
+        if DEFAULT_STAKEHOLDER in counts and (unread := _unread_in(next(iter(train_dataset)))):
+            logger.warning(
+                "`train_dataset` names no stakeholder, so all rows count as one, and nothing reads %s. If that holds "
+                "the stakeholders, rename it `stakeholder`.",
+                quoted(unread),
+            )
         # A stray row can fall in any split.
         everywhere = sum((count_labels(split, name, []) for name, split in held_out.items()), counts.copy())
         del everywhere[DEFAULT_STAKEHOLDER]
@@ -107,6 +119,19 @@ def _check_rows(dataset: Dataset | IterableDataset, name: str, names: list[str])
     columns = {column.removesuffix("_ids").removesuffix("_input") for column in first}
     if missing := [column for column in ("chosen", "rejected") if column not in columns]:
         raise ValueError(f"`{name}` has no column `{missing[0]}`, only {list(first)}.")
-    if "prompt" not in first:
-        check_prompt_is_not_misnamed(first, first.get("chosen"))
+    unread = _unread_in(first)
+    try:
+        if "prompt" not in first and {"chosen", "rejected"} <= first.keys():
+            shared_start = separate_prompt(first["chosen"], first["rejected"])["prompt"]
+            check_prompt_is_not_unread(unread, shared_start, IN_A_DATASET)
+        if "preferences" not in first:
+            check_labels_are_not_unread(unread, [role for role in LABEL_COLUMNS if role not in first], IN_A_DATASET)
+    except ValueError as error:
+        raise ValueError(f"`{name}`: {error}") from error
     return count_labels(dataset, name, names)
+
+
+def _unread_in(row: dict[str, Any]) -> dict[str, Any]:
+    """The cells that neither a trainer nor the evaluation reads. Tokens and log-probabilities are TRL's."""
+    read = Columns(group="group").names
+    return {column: cell for column, cell in row.items() if column not in read and not column.endswith(_TRL_ENDINGS)}

@@ -1,0 +1,116 @@
+"""Looking up a record's cells by their columns' names, in whichever letter case those are written."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from ..limits import MAX_TEXT_LENGTH
+from ..names import folded
+from .rows import Text, is_missing, number
+
+_WRITTEN_OUT_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]$""", re.DOTALL)
+
+
+class FormattedValue(str):
+    """A number or a date that a spreadsheet shows in another way, as it may show 0.5 as 50% and 2 January as 1/2."""
+
+
+class Cells:
+    """One record. A dot in a column's name reaches into a nested record."""
+
+    def __init__(self, record: Mapping[str, Any]) -> None:
+        if not isinstance(record, dict):
+            raise ValueError(f"A record must map column names to values, got {record!r:.80}.")
+        self.record = record
+        self._header = _header(tuple(record))
+
+    def __contains__(self, column: str) -> bool:
+        if column in self.record or folded(column) in self._header.spellings:
+            return True
+        outer, _, inner = column.partition(".")
+        return bool(inner) and outer in self and isinstance(self[outer], Mapping) and inner in Cells(self[outer])
+
+    def __getitem__(self, column: str) -> Any:
+        if column in self.record:
+            return self.record[column]
+        if alike := self._header.spellings.get(folded(column)):
+            if len(alike) > 1:
+                raise ValueError(f"`{column}` could be any of the columns {alike}.")
+            return self.record[alike[0]]
+        outer, _, inner = column.partition(".")
+        if inner and outer in self:
+            return Cells(self[outer])[inner]
+        raise ValueError(
+            f"There is no column `{column}`, only {list(self.record)}. Rename the right one, or name it in `columns`."
+        )
+
+    def text(self, column: str) -> Text:
+        value = self[column]
+        if isinstance(value, FormattedValue):
+            raise ValueError(
+                f"`{column}` holds {value}, a number or a date that the spreadsheet shows in another way. Format the "
+                "column as text, and enter the cell again."
+            )
+        if len(text := str(value)) > MAX_TEXT_LENGTH:
+            raise ValueError(f"`{column}` has more than {MAX_TEXT_LENGTH:,} characters, which is the limit.")
+        if isinstance(value, str):
+            if _WRITTEN_OUT_MESSAGES.match(value):
+                raise ValueError(
+                    f"`{column}` holds a list of messages written out as text. Save chats as JSONL or Parquet."
+                )
+            return value
+        if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+            return value
+        if isinstance(value, list | Mapping):
+            raise ValueError(f"`{column}` must be text or a list of messages with roles, got {value!r:.80}.")
+        return "" if is_missing(value) else text
+
+    def score(self, column: str) -> float | None:
+        value = number(self[column.removeprefix("-")], f"`{column}`")
+        return -value if value is not None and column.startswith("-") else value
+
+    def flattened(self, column: str) -> dict[str, Any]:
+        """The mapping that `column` stands for in a table saved from nested records, with a column for each key."""
+        return {name.partition(".")[2]: self.record[name] for name in self._header.dotted.get(folded(column), ())}
+
+    def other_than(self, columns: tuple[str, ...]) -> dict[str, Any]:
+        """The cells that none of `columns` finds. One that ends in a dot stands for the `flattened` columns."""
+        others: dict[str, Any] = {}
+        for name, inner_columns in _other_columns(self._header, columns):
+            if inner_columns and isinstance(value := self.record[name], Mapping):
+                others |= {f"{name}.{key}": cell for key, cell in Cells(value).other_than(inner_columns).items()}
+            else:
+                others[name] = self.record[name]
+        return others
+
+
+class _Header:
+    """A record's column names, indexed once for all the records that share them."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        self.spellings: dict[str, list[str]] = {}
+        self.dotted: dict[str, list[str]] = {}
+        for name in names:
+            self.spellings.setdefault(folded(name), []).append(name)
+            if "." in name:
+                self.dotted.setdefault(folded(name.partition(".")[0]), []).append(name)
+
+
+_header = lru_cache(64)(_Header)
+
+
+@lru_cache(64)
+def _other_columns(header: _Header, columns: tuple[str, ...]) -> list[tuple[str, tuple[str, ...]]]:
+    """Each name that none of `columns` finds, with what they look up inside it."""
+    found: set[str] = set()
+    inside: dict[str, tuple[str, ...]] = {}
+    for column in columns:
+        outer, dot, inner = folded(column).partition(".")
+        if dot and not inner:
+            found.update(header.dotted.get(outer, ()))
+        elif dot:
+            inside[outer] = (*inside.get(outer, ()), inner)
+        found.update([column] if column in header.names else header.spellings.get(folded(column), ()))
+    return [(name, inside.get(folded(name), ())) for name in header.names if name not in found]

@@ -1,0 +1,54 @@
+"""Which files of a folder are read. Whatever might be data is read, held out by its name, or refused."""
+
+import re
+from pathlib import Path
+
+from .files import FORMATS, is_data_file
+from .published import HH_WITHOUT_PAIRS, hh_stakeholder
+
+_SPLIT_WORDS = {"test": "test"} | dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
+# What operating systems, Python and Excel leave in a folder, mostly unseen.
+_HIDDEN = re.compile(r"\.|~\$|__\w+$|(thumbs\.db|desktop\.ini)$", re.IGNORECASE)
+_DOCUMENT = re.compile(r"readme|licen[cs]e|\.md$", re.IGNORECASE)
+
+
+def data_files(path: Path, split: str) -> list[Path]:
+    """The file itself, or a folder's data files. Those named as test or validation data are not in `train`."""
+    if not path.is_dir():
+        return [path]
+    if (path / "dataset_info.json").exists() or (path / "dataset_dict.json").exists():
+        raise ValueError(f"{path} is a saved `datasets` folder. Open it with `load_from_disk`, or save it as Parquet.")
+    entries = [entry for entry in sorted(path.iterdir()) if _may_hold_data(entry)]
+    files = [entry for entry in entries if is_data_file(entry) and not entry.is_dir()]
+    hh_parts = [entry for entry in entries if hh_stakeholder(entry.name) and entry.is_dir()]
+    accounted_for = {*files, *hh_parts, path / HH_WITHOUT_PAIRS}
+    if unread := [entry.name + "/" * entry.is_dir() for entry in entries if entry not in accounted_for]:
+        raise ValueError(
+            f"{path} also holds {unread}, which would not be read: only its own files of the types {FORMATS} are. "
+            "Move those away or convert them, or give each file or subfolder to read as a source of its own."
+        )
+    selected = [file for part in hh_parts for file in data_files(part, split)]
+    selected += [file for file in files if split == "all" or split == _split_of(file)]
+    if not selected:
+        held = sorted(entry.name for entry in path.iterdir())
+        raise ValueError(f"{path} holds no data file for the split {split!r}. It holds {held}.")
+    return selected
+
+
+def _may_hold_data(entry: Path) -> bool:
+    if _HIDDEN.match(entry.name):
+        return False
+    if entry.is_dir():
+        return any(map(_may_hold_data, entry.iterdir()))
+    return is_data_file(entry) or not (_DOCUMENT.search(entry.name) or entry.stat().st_size == 0)
+
+
+def _split_of(file: Path) -> str:
+    """From the last word of the name, as in `pairs_test.csv` and `test-00000-of-00002.parquet`."""
+    stem = Path(file.name.lower().removesuffix(".gz")).stem
+    *others, last = re.findall("[a-z]+", re.sub(r"-\d+-of-\d+.*", "", stem)) or [""]
+    if last not in _SPLIT_WORDS and _SPLIT_WORDS.keys() & others:
+        raise ValueError(
+            f"The name of {file} leaves open whether it is held-out data. Rename it, or set `split` to `all`."
+        )
+    return _SPLIT_WORDS.get(last, "train")

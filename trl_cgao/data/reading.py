@@ -1,0 +1,115 @@
+"""Reading one table's records, while keeping track of what is left unread in them."""
+
+from typing import Any
+
+from ..limits import check_stakeholder_count
+from ..names import folded
+from .cells import Cells
+from .columns import Columns, RatedReply
+from .rows import DEFAULT_STAKEHOLDER, Row, is_blank, is_empty
+from .sources import Table
+from .unread import (
+    IN_A_FILE,
+    check_labels_are_not_unread,
+    check_prompt_is_not_unread,
+    check_stakeholder_is_not_unread,
+    is_guessed,
+    quoted,
+)
+
+
+class TableReader:
+    """Turns the records of `table` into pairs, rated replies or prompts.
+
+    Args:
+        is_named: Whether the user has named the table's only stakeholder.
+
+    Attributes:
+        unread: The columns with content that nothing has read so far.
+    """
+
+    def __init__(self, table: Table, is_named: bool = False) -> None:
+        self._table, self._is_named = table, is_named
+        self._columns: Columns = table.columns
+        self._names: set[str] = set()
+        self._kinds_of_prompt: set[str] = set()
+        self._prompts = self._empty_prompts = 0
+        self.unread: dict[str, None] = {}
+
+    def pair(self, record: Any) -> Row:
+        cells = Cells(record)
+        unread = self._unread_in(cells)
+        row = self._texts(cells, unread)
+        labels = self._labels(cells, unread, self._columns.labels(cells))
+        return row | {"preferences": labels} | self._columns.extras(cells)
+
+    def rated_reply(self, record: Any) -> RatedReply:
+        rated = self._columns.rated_reply(cells := Cells(record))
+        self._count(rated.context)
+        self._labels(cells, self._unread_in(cells), rated.ratings)
+        return rated
+
+    def prompt(self, record: Any) -> Row:
+        """A record's prompt, beside its other columns if it has no replies."""
+        cells, columns = Cells(record), self._columns
+        if columns.ratings or not columns.has_replies(record):
+            row = self._count({"prompt": cells.text(columns.prompt)})
+            self._note(cells.other_than((columns.prompt,)))
+            if not columns.ratings:
+                row |= {name: cell for name, cell in record.items() if folded(name) != "prompt"}
+        else:
+            row = {"prompt": self._texts(cells, self._unread_in(cells))["prompt"]}
+        return row | columns.group_of(cells)
+
+    def check_most_have_prompts(self) -> None:
+        """To be called after the last record."""
+        if self._empty_prompts > self._prompts and self.unread:
+            raise ValueError(
+                f"Most rows of {self._table.name} have no prompt. If it is in {quoted(self.unread)}, name that in "
+                "`columns`, as in `columns: {prompt: COLUMN}`. If not, delete those rows."
+            )
+
+    def _unread_in(self, cells: Cells) -> dict[str, Any]:
+        return self._note(cells.other_than(self._columns.names))
+
+    def _note(self, unread: dict[str, Any]) -> dict[str, Any]:
+        for column, value in unread.items():
+            if column not in self.unread and not is_empty(value):
+                self.unread[column] = None
+        return unread
+
+    def _count(self, row: Row) -> Row:
+        if is_blank(row["prompt"]):
+            self._empty_prompts += 1
+        else:
+            self._prompts += 1
+        return row
+
+    def _texts(self, cells: Cells, unread: dict[str, Any]) -> Row:
+        row = self._count(self._columns.texts(cells))
+        if self._columns.prompt in cells:
+            self._kinds_of_prompt.add("given")
+        else:
+            check_prompt_is_not_unread(unread, row["prompt"], IN_A_FILE)
+            if row["prompt"] and is_guessed(row["prompt"]):
+                self._kinds_of_prompt.add("guessed")
+        if len(self._kinds_of_prompt) > 1:
+            raise ValueError(
+                "Of this row and an earlier one, only one has `prompt`. The other's would be the words that its two "
+                "replies happen to start with. Give every row its prompt."
+            )
+        return row
+
+    def _labels(self, cells: Cells, unread: dict[str, Any], labels: dict[str, float]) -> dict[str, float]:
+        if unread:
+            check_labels_are_not_unread(unread, self._columns.roles_left_open(cells), IN_A_FILE)
+        if DEFAULT_STAKEHOLDER in labels and "stakeholder" in self._columns.roles_left_open(cells):
+            if self._table.owner:
+                return {self._table.owner: 1.0}
+            if not self._is_named:
+                check_stakeholder_is_not_unread(unread)
+        if len(names := set(map(folded, labels))) < len(labels):
+            raise ValueError(f"Two of {list(labels)} differ only in letter case.")
+        self._names |= names
+        check_stakeholder_count(len(self._names))
+        return labels
