@@ -53,6 +53,11 @@ def test_tool_calls_come_back_as_the_file_has_them(saved):
     assert jsonl(loaded) == jsonl(split_by_prompt(loaded, 0, 0)["train"]) == jsonl(MIXED_ROWS)
 
 
+def test_a_message_whose_content_has_parts_is_not_empty(saved):
+    row = TOOL_ROWS[0] | {"prompt": [{"role": "user", "content": [{"type": "text", "text": "Tide?"}]}]}
+    assert list(load_preferences(saved([row]))) == [row]
+
+
 def test_the_trained_text_is_the_templates_of_the_files_row(saved, tiny_neo, tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = (

@@ -27,6 +27,7 @@ def names_found(train, held_out=None, given=None):
     "name",
     [
         "\ufefflegal team",
+        "\x1b[1;31mlegal team\x1b[0m",
         "le\u200bgal\u00a0team\u2060",
         "le\u00adgal \t\n team ",
         "\u202elegal \u200d team\ufe0f",

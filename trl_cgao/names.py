@@ -6,6 +6,7 @@ from functools import lru_cache
 import regex
 
 _INVISIBLE = regex.compile(r"[[\p{Control}\p{Format}\p{Surrogate}\p{Default_Ignorable_Code_Point}]--\s]", regex.V1)
+_TERMINAL_CODE = regex.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # A table repeats the same few names in every row.
 _REMEMBERED_NAMES = 4096
 
@@ -13,7 +14,8 @@ _REMEMBERED_NAMES = 4096
 @lru_cache(_REMEMBERED_NAMES)
 def clean_name(name: str) -> str:
     """`name` without invisible and control characters, and with one space between its words. It is safe to print."""
-    return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", name).split()))
+    visible = _INVISIBLE.sub("", _TERMINAL_CODE.sub("", name))
+    return unicodedata.normalize("NFC", " ".join(visible.split()))
 
 
 @lru_cache(_REMEMBERED_NAMES)

@@ -115,7 +115,7 @@ def is_empty(cell: Any) -> bool:
 
 def is_blank(text: Text | None) -> bool:
     if isinstance(text, list):
-        return all(is_blank(turn.get("content")) and not turn.get("tool_calls") for turn in text)
+        return all(is_empty(turn.get("content")) and not turn.get("tool_calls") for turn in text)
     return not text or not text.strip()
 
 

@@ -54,6 +54,8 @@ def tables(
     if not (columns is None or isinstance(columns, Columns)):
         check_keys("columns", columns, [option.name for option in fields(Columns)])
         columns = Columns(**columns)
+    if not isinstance(ignore_columns, Collection | None):
+        raise ValueError(f"`ignore_columns` must be a list of columns, got {ignore_columns!r}.")
     wanted = {name for layout in ([columns] if columns else [Columns(), *PUBLISHED_COLUMNS]) for name in layout.names}
     wanted.update(filter(None, [group_column]))
     for name, folder, records in _found(os.fspath(source), split, data_root, wanted, sheet):

@@ -104,7 +104,7 @@ def _text(cell: Any, is_formula: bool) -> str:
         return str(value).upper()
     if isinstance(value, int | float):
         # A spreadsheet keeps 15 digits.
-        text = f"{value:.15g}"
+        text = str(value) if isinstance(value, int) else f"{value:.15g}"
         is_shown_so = number_format in ("General", "@") or (number_format == "0" and value == int(value))
     else:
         text = str(value.date() if isinstance(value, datetime) and value.time() == time() else value)
