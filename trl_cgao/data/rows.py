@@ -3,45 +3,59 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 
+from ..names import clean_name
+
 Row = dict[str, Any]
 Text = str | list[dict[str, Any]]
+# A table's records as its file has them, each after its place for error messages.
+Records = Iterator[tuple[str, Any]]
 
 DEFAULT_STAKEHOLDER = "default"
 LABEL_COLUMNS = ["stakeholder", "preferences"]
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
-_OTHER_NAMES_FOR_PROMPT = ("question", "instruction", "input", "query", "context")
 _WORDS_FOR_NUMBERS = {"true": 1.0, "false": 0.0, "": None, "na": None, "n/a": None, "null": None, "none": None}
 
 
 def labels_of(row: Mapping[str, Any], default: str = DEFAULT_STAKEHOLDER) -> dict[str, float]:
     """For each stakeholder with an opinion on `row`, the probability that `chosen` is the better reply."""
-    name, preferences = row.get("stakeholder"), row.get("preferences")
+    name, preferences = name_in(row.get("stakeholder")), row.get("preferences")
     if isinstance(preferences, str):
         preferences = _parse_mapping(preferences)
     if preferences is not None and not isinstance(preferences, Mapping):
         raise ValueError(f"`preferences` must map names to probabilities, got {preferences!r}.")
     labels = {}
     for key, value in (preferences or {}).items():
-        if (label := probability(value, f"The preference of {key!r}")) is not None:
-            if key.strip() in labels:
-                raise ValueError(f"The preference of {key.strip()!r} is given twice.")
-            labels[key.strip()] = label
-    if isinstance(name, list | Mapping):
-        raise ValueError(f"`stakeholder` must be one name, got {name!r}. For several, use `preferences`.")
-    if not is_missing(name) and str(name).strip():
+        if value is None or (label := probability(value, f"The preference of {key!r}")) is None:
+            continue
+        if not (owner := name_in(key)):
+            raise ValueError("One of the `preferences` has no stakeholder's name.")
+        if owner in labels:
+            raise ValueError(f"The preference of {owner!r} is given twice.")
+        labels[owner] = label
+    if name:
         if labels:
             raise ValueError("A row must have either `stakeholder` or `preferences`, got both.")
-        return {str(name).strip(): 1.0}
+        return {name: 1.0}
     if "preferences" in row:
         return labels
     if "stakeholder" in row:
         raise ValueError("`stakeholder` is empty.")
     return {default: 1.0}
+
+
+def name_in(cell: Any) -> str:
+    """The stakeholder's name that a cell holds, which is empty if it holds none."""
+    if is_missing(cell):
+        return ""
+    if not isinstance(cell, str) and isinstance(cell, list | Mapping):
+        raise ValueError(f"`stakeholder` must be one name, got {cell!r}. For several, use `preferences`.")
+    return clean_name(str(cell))
 
 
 def number(value: Any, what: str) -> float | None:
@@ -84,21 +98,24 @@ def separate_prompt(chosen: Text, rejected: Text) -> Row:
     return {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
 
 
-def check_prompt_is_not_misnamed(row: Mapping[str, Any], chosen: Any) -> None:
-    """A row without `prompt` is read as two whole dialogues, which is wrong if its prompt is in another column."""
-    for column, value in row.items():
-        is_prompt = column.strip().casefold() in _OTHER_NAMES_FOR_PROMPT and isinstance(value, str)
-        if is_prompt and isinstance(chosen, str) and value.strip() not in chosen:
-            raise ValueError(f"There is no column `prompt`. If `{column}` holds it, rename it or name it in `columns`.")
+def check_no_repeat(names: list[str], holder: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{holder} {repeated[0]!r} more than once.")
 
 
 def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return not cell if isinstance(cell, list | dict) else is_missing(cell)
+
+
 def is_blank(text: Text | None) -> bool:
     if isinstance(text, list):
-        return all(is_blank(turn.get("content")) and not turn.get("tool_calls") for turn in text)
+        return all(is_empty(turn.get("content")) and not turn.get("tool_calls") for turn in text)
     return not text or not text.strip()
 
 

@@ -1,5 +1,6 @@
 """Stakeholders' labels on preference pairs, from a data set to a batch."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,13 +10,19 @@ from typing import Any
 import torch
 from datasets import Dataset, IterableDataset
 
-from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, check_prompt_is_not_misnamed, labels_of
+from ...data.columns import Columns
+from ...data.names import check_no_stray_name, close_spelling
+from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, labels_of, separate_prompt
+from ...data.unread import IN_A_DATASET, check_labels_are_not_unread, check_prompt_is_not_unread, quoted
 from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
+
+logger = logging.getLogger(__name__)
 
 # In a batch: (pairs, stakeholders), the probability that `chosen` is better, or NaN for no opinion.
 LABELS = "stakeholder_labels"
 # In a streamed row and its batch: what stands for the prompt, so that the trainer knows which ones it has seen.
 PROMPT_HASH = "prompt_hash"
+_TRL_ENDINGS = ("_ids", "_logps")
 
 
 @dataclass
@@ -45,30 +52,42 @@ def find_stakeholders(given: Stakeholders | None, train_dataset: Any, eval_datas
     if costs := [stakeholder.name for stakeholder in stakeholders if stakeholder.cost]:
         raise ValueError(f"{costs[0]!r} cannot be a `cost` on preference pairs. Swap its labels instead.")
     counts = _check_rows(train_dataset, "train_dataset", names)
+    splits = eval_dataset if isinstance(eval_dataset, dict) else {"eval_dataset": eval_dataset}
+    held_out = {name: split for name, split in splits.items() if split is not None and split is not train_dataset}
     streamed = isinstance(train_dataset, IterableDataset)
     if given is None:
         if streamed and set(counts) != {DEFAULT_STAKEHOLDER}:
             raise ValueError("A streamed `train_dataset` cannot be searched for names, so list them in `stakeholders`.")
         if not counts:
             raise ValueError("No row of `train_dataset` has a stakeholder's opinion.")
+        if DEFAULT_STAKEHOLDER in counts and (unread := _unread_in(next(iter(train_dataset)))):
+            logger.warning(
+                "`train_dataset` names no stakeholder, so all rows count as one, and nothing reads %s. If that holds "
+                "the stakeholders, rename it `stakeholder`.",
+                quoted(unread),
+            )
+        # A stray row can fall in any split.
+        everywhere = sum((count_labels(split, name, []) for name, split in held_out.items()), counts.copy())
+        del everywhere[DEFAULT_STAKEHOLDER]
+        check_no_stray_name(everywhere, "the data")
         names = sorted(counts)
         stakeholders = as_stakeholders(names)
     check_known(counts, names, "`train_dataset`")
     if not streamed:
         check_all_have_rows(counts, names)
-    held_out = eval_dataset if isinstance(eval_dataset, dict) else {"eval_dataset": eval_dataset}
-    for name, dataset in held_out.items():
-        if dataset is not None:
-            check_known(_check_rows(dataset, name, names), names, f"`{name}`")
+    for name, split in held_out.items():
+        check_known(_check_rows(split, name, names), names, f"`{name}`")
     return stakeholders
 
 
 def count_labels(dataset: Dataset | IterableDataset, name: str, names: list[str]) -> Counter[str]:
     """The number of rows on which each stakeholder has an opinion. Of a stream, only the first row is read."""
     if isinstance(dataset, IterableDataset):
-        rows = list(dataset.take(1))
+        rows: Iterable[dict[str, Any]] = dataset.take(1)
     elif columns := [column for column in LABEL_COLUMNS if column in dataset.column_names]:
-        rows = dataset.select_columns(columns).to_list()
+        # A part at a time, since a row has a label or a null for each of perhaps hundreds of stakeholders.
+        parts = dataset.select_columns(columns).with_format("arrow").iter(1000)
+        rows = (row for part in parts for row in part.to_pylist())
     else:
         rows = [{}] * len(dataset)
     counts = Counter[str]()
@@ -88,7 +107,8 @@ def check_known(found: Iterable[str], names: list[str], where: str) -> None:
     if DEFAULT_STAKEHOLDER in (unknown := sorted(set(found) - set(names))):
         raise ValueError(f"The stakeholders are {names}, but {where} has no column `stakeholder` or `preferences`.")
     if unknown:
-        raise ValueError(f"Unknown stakeholder {unknown[0]!r} in {where}. The stakeholders are {names}.")
+        hint = f" Is it a misspelling of {meant!r}?" if (meant := close_spelling(unknown[0], names)) else ""
+        raise ValueError(f"Unknown stakeholder {unknown[0]!r} in {where}. The stakeholders are {names}.{hint}")
 
 
 def check_all_have_rows(counts: Counter[str], names: list[str]) -> None:
@@ -104,6 +124,19 @@ def _check_rows(dataset: Dataset | IterableDataset, name: str, names: list[str])
     columns = {column.removesuffix("_ids").removesuffix("_input") for column in first}
     if missing := [column for column in ("chosen", "rejected") if column not in columns]:
         raise ValueError(f"`{name}` has no column `{missing[0]}`, only {list(first)}.")
-    if "prompt" not in first:
-        check_prompt_is_not_misnamed(first, first.get("chosen"))
+    unread = _unread_in(first)
+    try:
+        if "prompt" not in first and {"chosen", "rejected"} <= first.keys():
+            shared_start = separate_prompt(first["chosen"], first["rejected"])["prompt"]
+            check_prompt_is_not_unread(unread, shared_start, IN_A_DATASET)
+        if "preferences" not in first:
+            check_labels_are_not_unread(unread, [role for role in LABEL_COLUMNS if role not in first], IN_A_DATASET)
+    except ValueError as error:
+        raise ValueError(f"`{name}`: {error}") from error
     return count_labels(dataset, name, names)
+
+
+def _unread_in(row: dict[str, Any]) -> dict[str, Any]:
+    """The cells that neither a trainer nor the evaluation reads. Tokens and log-probabilities are TRL's."""
+    read = Columns(group="group").names
+    return {column: cell for column, cell in row.items() if column not in read and not column.endswith(_TRL_ENDINGS)}
