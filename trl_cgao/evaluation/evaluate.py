@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -13,10 +14,12 @@ from datasets import Dataset
 from transformers import TrainerState
 
 from ..checks import InputError, import_extra
+from ..data.names import check_no_stray_name
 from ..data.row_format import RowFormat
 from ..data.seen_prompts import SeenPrompts, without_prompts
 from ..forward import check_language_model, is_adapter
 from ..hardware import has_accelerator, tune_cpu
+from ..names import clean_name
 from ..records import FORMAT_VERSION, Record, digest, run_of
 from ..rewards.sources import RewardSources, stakeholders_with_rewards
 from ..stakeholder import Stakeholders, as_stakeholders
@@ -105,7 +108,7 @@ class Evaluation:
         has_rewards = reward_model is not None or any(stakeholder.reward is not None for stakeholder in listed)
         self._rewarded = stakeholders_with_rewards(listed or None, reward_model, None, None) if has_rewards else []
         if stakeholders is None:
-            claims = _common(runs, "entitlements") or {}
+            claims = {clean_name(name): claim for name, claim in (_common(runs, "entitlements") or {}).items()}
             self._rewarded = [replace(s, entitlement=claims.get(s.name, 1.0)) for s in self._rewarded]
         else:
             claims = {stakeholder.name: stakeholder.entitlement for stakeholder in listed}
@@ -147,6 +150,10 @@ class Evaluation:
         # Rewards need not have the names of those who labelled the pairs.
         if are_listed and not self._rewarded:
             check_known(labelled, list(claims), "the data")
+        # Whom the runs trained for is known to be no slip, however few rows it has here.
+        if not are_listed and not labelled.keys() <= claims.keys():
+            most = max(labelled.values())
+            check_no_stray_name(Counter({n: most if n in claims else k for n, k in labelled.items()}), "the data")
         entitlements = dict.fromkeys(sorted(labelled), 1.0) | {
             name: float(claim) for name, claim in claims.items() if name in labelled or not self._rewarded
         }

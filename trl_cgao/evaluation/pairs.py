@@ -45,7 +45,7 @@ class HeldOutPairs:
         tokenized, dropped, cut = tokenize_pairs(pairs, policy.rows, max_length)
         if dropped or cut:
             logger.warning("Held-out pairs: %s.", describe_counts(dropped + Counter({"cut to fit": cut})))
-        if not (rows := tokenized.to_list()):
+        if not (rows := list(tokenized)):
             raise InputError("The evaluation data has no usable pair.")
         labels = [labels_of(row, names[0]) for row in rows]
         return cls(

@@ -164,5 +164,5 @@ def sample_beside_reference(trainer: Any, held_out: Dataset) -> list[Record]:
 
 def choose_prompts(dataset: Dataset, options: EvaluationOptions) -> list[Row]:
     """The first row of each of up to `max_prompts` prompts, whatever the order of the prompts."""
-    by_lot = {prompt_lot(row, f"evaluation {options.seed}"): row for row in reversed(dataset.to_list())}
+    by_lot = {prompt_lot(row, f"evaluation {options.seed}"): row for row in reversed(list(dataset))}
     return [by_lot[lot] for lot in sorted(by_lot)[: options.max_prompts]]

@@ -16,6 +16,7 @@ from trl.trainer.utils import get_callable_name
 from ..data.tokens import TEMPLATE_COLUMNS
 from ..forward import is_adapter, rounds_too_coarsely, share_frozen_weights
 from ..forward.loading import file_options
+from ..names import clean_name
 from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
 from .heads import Heads
 from .median import Median
@@ -215,9 +216,9 @@ def _name_of(reward: Any) -> str:
 def _output_index(labels: list[str], label: str | int | None, name: str) -> int:
     if label is None and len(labels) == 1:
         return 0
-    wanted = name if label is None else label
-    if wanted in labels:
-        return labels.index(wanted)
+    wanted, cleaned = name if label is None else label, list(map(clean_name, labels))
+    if isinstance(wanted, str) and clean_name(wanted) in cleaned:
+        return cleaned.index(clean_name(wanted))
     if isinstance(wanted, int) and 0 <= wanted < len(labels):
         return wanted
     raise ValueError(f"The reward of {name!r} has no output {wanted!r}. Choose a `label` from {labels}.")

@@ -1,22 +1,23 @@
 """Starting from a saved adapter, and refusing one whose training could not be measured, saved or resumed."""
 
 import copy
-import logging
 import os
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+import torch
 from accelerate.utils import is_peft_model
 from peft import PeftConfig
 
 from ..checks import InputError
 from ..forward import is_adapter, load_language_model, load_tokenizer
 
-logger = logging.getLogger(__name__)
-
 # These change the base model's weights in a way that loading the adapter does not repeat.
 _UNREPEATABLE_INITIALISATIONS = ("pissa_niter", "corda", "astra", "loftq", "lora_ga")
+# PEFT puts an adapter's name into those of its weights, except for the prompts of Llama-Adapter.
+_IN_THE_ADAPTER = re.compile(r"[._]default\b|\.adaption_")
 _NO_BEARING_ON_THE_WEIGHTS = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
 
 
@@ -69,6 +70,11 @@ def check_adapter(model: Any, is_own_reference: bool) -> None:
     if model.active_adapters != ["default"]:
         raise InputError(f"The adapter that is trained must be named 'default', got {model.active_adapters}.")
     adapter = model.peft_config["default"]
+    task = ("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM") if model.can_generate() else "SEQ_CLS"
+    if adapter.task_type not in (None, task):
+        raise InputError(f"An adapter for this model needs `task_type={task!r}`.")
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("The adapter is frozen. Load it with `is_trainable=True`, or leave out `inference_mode`.")
     if (start := str(getattr(adapter, "init_lora_weights", "")).lower()).startswith(_UNREPEATABLE_INITIALISATIONS):
         raise InputError(
             f"`init_lora_weights={start!r}` changes the base model in a way that loading the adapter does not repeat. "
@@ -76,7 +82,7 @@ def check_adapter(model: Any, is_own_reference: bool) -> None:
         )
     saves_biases = getattr(adapter, "bias", "none") != "none"
     for name, weight in model.named_parameters():
-        if not weight.requires_grad or "default" in name.replace("_", ".").split("."):
+        if not weight.requires_grad or _IN_THE_ADAPTER.search(name):
             continue
         if not (saves_biases and name.endswith(".bias")):
             raise InputError(f"{name} would be trained, but not saved with the adapter. List it in `modules_to_save`.")
@@ -87,6 +93,20 @@ def check_adapter(model: Any, is_own_reference: bool) -> None:
             )
 
 
+@torch.no_grad()
+def check_adapter_runs(model: Any) -> None:
+    """Some adapters need inputs that the trainers do not give, or outputs that TRL's forward pass does not."""
+    ids, was_training = torch.ones(2, 2, dtype=torch.long, device=model.device), model.training
+    scoring = {"labels": ids, "fused_lm_head": True} if model.can_generate() else {}
+    try:
+        model.eval()(input_ids=ids, attention_mask=ids, **scoring)["log_probs" if scoring else "logits"]
+    except (AttributeError, TypeError, ValueError, KeyError) as error:
+        kind = type(model.peft_config["default"]).__name__
+        raise InputError(f"This {kind} cannot be trained, because TRL's forward pass fails with it: {error}") from error
+    finally:
+        model.train(was_training)
+
+
 def check_same_adapter(model: Any, checkpoint: str) -> None:
     """A checkpoint's weights mean something else in an adapter with other settings, or are left out in silence."""
     if is_adapter(checkpoint) != is_peft_model(model):
@@ -94,6 +114,9 @@ def check_same_adapter(model: Any, checkpoint: str) -> None:
         raise InputError(f"{checkpoint} holds {kinds[0]}, and this run trains {kinds[1]}.")
     if not is_peft_model(model):
         return
+    trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
+    if any(name.startswith("prompt_encoder.") and ".embedding" not in name for name in trained):
+        raise InputError(f"{checkpoint} cannot be resumed: PEFT saves a learned prompt without its encoder.")
     saved, own = (_settings_of(c) for c in (PeftConfig.from_pretrained(checkpoint), model.peft_config["default"]))
     for name in own:
         if saved.get(name) != own[name]:

@@ -10,11 +10,13 @@ from pathlib import PurePath
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from accelerate.utils import is_peft_model
 from peft.helpers import disable_input_dtype_casting
 
 from ..data.load import describe_counts
 from ..forward import disable_attention_dropout, enable_packing, is_seq2seq, keep_4bit_layout, packing_obstacle
 from ..negotiation import nash_welfare
+from .adapters import check_adapter_runs
 from .callbacks import EarlyStopping, GradientNoise, ProximalStep, is_out_of_patience
 from .recording import RecordingTrainer
 from .resuming import ResumingTrainer
@@ -69,9 +71,10 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
         for model in filter(None, (self.model, getattr(self, "ref_model", None))):
             if self.args.disable_dropout:
                 disable_attention_dropout(model)
-        adapters = getattr(self.model, "peft_config", {}).values()
-        if is_seq2seq(self.model) and any(adapter.task_type == "CAUSAL_LM" for adapter in adapters):
-            raise ValueError("An adapter for an encoder-decoder model needs `task_type='SEQ_2_SEQ_LM'`.")
+        # A sharded model cannot run yet.
+        if is_peft_model(self.model) and not self.packs and not self.is_sharded:
+            with self.accelerator.autocast():
+                check_adapter_runs(self.model)
         logger.info("The fast forward pass is %s.", "on" if self.packs else "off")
         self._gradient_noise = GradientNoise(self._batch_is_fresh)
         self.add_callback(self._gradient_noise)

@@ -19,6 +19,7 @@ from ..checks import InputError
 from ..data.row_format import RowFormat
 from ..data.seen_prompts import SeenPrompts
 from ..data.splits import prompt_hashes
+from ..forward.loading import check_none_missing, load_whole
 from ..rewards.heads import HEADS_FILE
 from .adapters import StartingPoint, check_adapter, check_same_adapter
 from .callbacks import FiniteGradients
@@ -112,6 +113,23 @@ class CarefulTrainer(Trainer):
     def _is_over(self, state: TrainerState, max_steps: int) -> bool:
         """Whether a resumed `state` is that of a run with nothing left to do."""
         return state.global_step >= max_steps
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._checkpoint_in_hand = resume_from_checkpoint
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        self._checkpoint_in_hand = self.state.best_model_checkpoint
+        super()._load_best_model()
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """Some models, such as Pythia and Mixtral, are saved under names that only `from_pretrained` reads back."""
+        if not load_result.unexpected_keys:
+            super()._issue_warnings_after_load(load_result)
+            return
+        saved, missing = load_whole(self._checkpoint_in_hand, type(self.model), dtype="float32")
+        check_none_missing(self._checkpoint_in_hand, type(self.model).__name__, missing)
+        self.model.load_state_dict(saved.state_dict())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """transformers would go on at the checkpoint's learning rate, whatever this run's is."""

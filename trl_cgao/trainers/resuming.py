@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from ..checks import InputError
+from ..names import clean_name
 from ..records import check_version, run_of
 from ..stakeholder import Stakeholder
 from .careful import CarefulTrainer
@@ -95,6 +96,7 @@ class ResumingTrainer(CarefulTrainer):
         with safe_open(file, "numpy") as saved:
             version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])
             state = saved.get_tensors()
+        names = list(map(clean_name, names))
         check_version(version, STATE_VERSION, file)
         if set(names) != set(self.stakeholder_names):
             raise InputError(f"{checkpoint} was trained for {names}, not for {self.stakeholder_names}.")

@@ -26,8 +26,7 @@ def add_critic(model: nn.Module, n: int) -> nn.Linear:
     """Add the heads, at 0, and let `model(..., with_values=True)` return an `ActorCriticOutput`."""
     base = base_of(model)
     embedding = base.get_output_embeddings().weight
-    size = base.get_output_embeddings().in_features
-    heads = nn.utils.skip_init(nn.Linear, size, n, device=embedding.device)
+    heads = nn.utils.skip_init(nn.Linear, embedding.size(1), n, device=embedding.device)
     for parameter in heads.parameters():
         nn.init.zeros_(parameter)
     base.add_module(CRITIC, heads)

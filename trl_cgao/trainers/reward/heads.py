@@ -62,6 +62,8 @@ def saving_new_layers(peft_config: Any) -> Any:
     """PEFT trains and saves `score` and `classifier`, and only if told the task. Some have more new layers too."""
     if peft_config is None or peft_config.task_type not in (None, "SEQ_CLS"):
         return peft_config
+    if not hasattr(peft_config, "modules_to_save"):
+        raise ValueError(f"{type(peft_config).__name__} cannot train a reward model's heads. Use LoRA.")
     changed = copy.copy(peft_config)
     changed.task_type = "SEQ_CLS"
     changed.modules_to_save = [*(peft_config.modules_to_save or ()), "classification_head", "pooler"]
