@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tiny import logged, online_trainer, relative_error, share_of, tiny_model, update_of
 from trl import GRPOTrainer
+from trl.generation.vllm_generation import VLLMGeneration
 
 from trl_cgao import CGAOPPOConfig
 from trl_cgao.trainers.ppo import losses
@@ -159,3 +161,12 @@ def test_total_episodes_sets_the_number_of_steps(tmp_path):
 def test_options_that_ppo_cannot_honour_are_refused(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         CGAOPPOConfig(tmp_path, **options)
+
+
+@pytest.mark.parametrize("peft", [True, False])
+def test_vllm_gets_the_policys_weights_without_the_critics(tiny_neo, tmp_path, monkeypatch, peft):
+    """TRL's own code lists the weights. Only the engine is a stand-in."""
+    monkeypatch.setattr(VLLMGeneration, "_init_vllm", lambda _: None)
+    trainer = online_trainer("PPO", tiny_neo, tmp_path, [share_of("a")], peft=peft, use_vllm=True)
+    sent = {name for name, _ in trainer.vllm_generation._iter_named_params()}
+    assert sent == set(load_file(Path(tiny_neo, "model.safetensors")))

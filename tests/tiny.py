@@ -154,6 +154,14 @@ def online_trainer(method, model, folder, rewards=None, prompts=None, trainer_op
     return build(method, model, rows, folder, trainer_options=arguments, **defaults | options)
 
 
+def any_trainer(method, model, folder, **options):
+    """Two steps with Adam, for two or three stakeholders."""
+    options = ADAM | {"max_steps": 2} | ({"num_ppo_epochs": 1} if method == "PPO" else {}) | options
+    if method in ("DPO", "Reward"):
+        return build(method, model, labelled_pairs(32), folder, **options)
+    return online_trainer(method, model, folder, [share_of("abcdefgh"), share_of("ijklmnop")], **options)
+
+
 def trainable(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters() if parameter.requires_grad])
 

@@ -115,7 +115,7 @@ def check_same_adapter(model: Any, checkpoint: str) -> None:
     if not is_peft_model(model):
         return
     trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
-    if any(name.startswith("prompt_encoder.") and ".embedding" not in name for name in trained):
+    if any(name.startswith("prompt_encoder.") and "embedding" not in name for name in trained):
         raise InputError(f"{checkpoint} cannot be resumed: PEFT saves a learned prompt without its encoder.")
     saved, own = (_settings_of(c) for c in (PeftConfig.from_pretrained(checkpoint), model.peft_config["default"]))
     for name in own:

@@ -64,6 +64,7 @@ class ResumingTrainer(CarefulTrainer):
         if self._state_at_start is not None:
             self._resume(copy.deepcopy(self._state_at_start))
             self._metrics["train"].clear()
+            self._total_train_tokens = 0
         elif self.args.auto_find_batch_size:
             self._state_at_start = copy.deepcopy(self._resumable_state())
         return super()._inner_training_loop(batch_size, **kwargs)

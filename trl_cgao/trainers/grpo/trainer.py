@@ -175,7 +175,7 @@ class CGAOGRPOTrainer(RolloutTrainer):
             scores = call_rewards([name], [function], reward_arguments(rows, next(replies), next(replies), self.state))
             return any(gather_object([not np.isnan(scores).all()]))
 
-        self._silence.check(self.train_dataset, self.state.global_step / self.state.max_steps, scores_any)
+        self._silence.check(self.train_dataset, self.state.global_step / max(1, self.state.max_steps), scores_any)
 
     def _keep_samples(self, prompts: list, completions: list) -> None:
         scores = self._own_part(self._rewards * self._signs)
