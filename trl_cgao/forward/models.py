@@ -13,6 +13,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from .attention import PackedAttention
 from .encoder_decoder import ENCODER_DECODER_TYPES, decoder_states, last_states
+from .gpt2 import adapt_gpt2
 from .gpt_neo import adapt_gpt_neo
 from .head import score_tokens
 from .mask import Attention, AttentionMask
@@ -55,6 +56,7 @@ def enable_packing(model: nn.Module) -> None:
     A language model then takes `labels` and gives TRL's fused output. A classifier gives its logits.
     """
     base = base_of(model)
+    adapt_gpt2(base)
     adapt_gpt_neo(base)
     wrap_forward(base, "packing", _score_labels if _classifier_head(base) is None else _classify)
 
