@@ -37,7 +37,7 @@ def last_states(model: Any, packing: Packing) -> Tensor:
     output = model.transformer(
         input_ids=ids, attention_mask=packing.kept, decoder_input_ids=model._shift_right(ids), use_cache=False
     )
-    return output.last_hidden_state[torch.arange(len(ids)), packing.kept.sum(dim=1) - 1]
+    return output.last_hidden_state.to(ids.device)[torch.arange(len(ids)), packing.kept.sum(dim=1) - 1]
 
 
 class Seq2SeqDecoder:
@@ -51,7 +51,8 @@ class Seq2SeqDecoder:
 
     def advance(self, tokens: Tensor, goes_on: Tensor) -> None:
         if not goes_on.all():
-            self._cache.batch_select_indices(goes_on.nonzero()[:, 0])
+            # Unlike `batch_select_indices`, this takes the indices to each layer's device.
+            self._cache.reorder_cache(goes_on.nonzero()[:, 0])
             self._encoded = self._encoded[0][goes_on], self._encoded[1][goes_on]
         self.states = self._step(tokens[goes_on])
 
@@ -63,9 +64,11 @@ def _encode(model: Any, prompts: list[Tensor], prompt_of: Tensor) -> tuple[Tenso
     """For each reply, its prompt's states and their mask."""
     ids = pad_sequence(prompts, batch_first=True, padding_value=-1).to(prompt_of.device)
     states = model.get_encoder()(input_ids=ids.clamp(min=0), attention_mask=ids >= 0).last_hidden_state
-    return states[prompt_of.to(states.device)], (ids >= 0)[prompt_of]
+    return states.to(ids.device)[prompt_of], (ids >= 0)[prompt_of]
 
 
 def _decode(model: Any, ids: Tensor, encoded: Tensor, mask: Tensor, **caching: Any) -> Tensor:
     output = model.get_decoder()(input_ids=ids, encoder_hidden_states=encoded, encoder_attention_mask=mask, **caching)
-    return output.last_hidden_state * (model.model_dim**-0.5 if model.config.scale_decoder_outputs else 1)
+    return output.last_hidden_state.to(ids.device) * (
+        model.model_dim**-0.5 if model.config.scale_decoder_outputs else 1
+    )

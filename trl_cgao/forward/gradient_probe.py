@@ -56,8 +56,10 @@ class GradientProbe:
         return sketches
 
     @staticmethod
-    def _tap(record: Callable, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return _Tap.apply(output, inputs[0].detach(), record) if output.requires_grad else output
+    def _tap(record: Callable, layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        # A sharded output layer is called for its scores, and has no logits whose gradient could be seen.
+        has_gradient = isinstance(output, Tensor) and output.requires_grad
+        return _Tap.apply(output, inputs[0].detach(), record) if has_gradient else output
 
     def _record(self, number: int, split: Split, inputs: Tensor, deltas: Tensor) -> None:
         if min(inputs.size(-1), deltas.size(-1)) > _WIDEST_EXACT_LAYER:

@@ -18,6 +18,7 @@ from .gpt_neo import adapt_gpt_neo
 from .head import score_tokens
 from .mask import Attention, AttentionMask
 from .packing import Packing
+from .sharded import unsharded_class, with_whole_weights
 
 # In these, tokens meet only in attention, and the logits are the output layer's. The tests prove each one exact.
 PACKED_MODEL_TYPES = frozenset(
@@ -28,14 +29,14 @@ PACKED_MODEL_TYPES = frozenset(
 def packing_obstacle(model: nn.Module) -> str | None:
     """Why packing is not known to be exact for `model`, or None if it is."""
     base = base_of(model)
-    config, head = base.config, base.get_output_embeddings()
+    config, head, architecture = base.config, base.get_output_embeddings(), unsharded_class(base)
     attention = "eager" if config.model_type == "gpt_neo" else "sdpa"
     tested = ENCODER_DECODER_TYPES if config.is_encoder_decoder else PACKED_MODEL_TYPES
-    if config.model_type not in tested or not type(base).__module__.startswith("transformers.models."):
-        return f"{type(base).__name__} is not one of the tested architectures"
+    if config.model_type not in tested or not architecture.__module__.startswith("transformers.models."):
+        return f"{architecture.__name__} is not one of the tested architectures"
     if config._attn_implementation != attention and not config.is_encoder_decoder:
         return f"its attention is {config._attn_implementation!r}, not {attention!r}"
-    if _classifier_head(base) is None and (type(head) is not nn.Linear or head.bias is not None or head.weight.is_meta):
+    if _classifier_head(base) is None and not _is_bare_matrix(head):
         return "its output layer is wrapped, offloaded or has a bias"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its rotary embedding changes with the length of the batch"
@@ -43,6 +44,10 @@ def packing_obstacle(model: nn.Module) -> str | None:
         if adapter.peft_type != "LORA" or adapter.alora_invocation_tokens:
             return "its adapter is not a plain LoRA"
     return None
+
+
+def _is_bare_matrix(head: Any) -> bool:
+    return head is not None and unsharded_class(head) is nn.Linear and head.bias is None and not head.weight.is_meta
 
 
 def is_seq2seq(model: Any) -> bool:
@@ -94,7 +99,7 @@ def wrap_forward(model: nn.Module, keyword: str, handler: Callable) -> None:
 
 
 def hidden_states(model: Any, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-    """The backbone's last hidden states (N, size) for `tokens` (N,)."""
+    """The backbone's last hidden states (N, size) for `tokens` (N,), on the device of those."""
     window = getattr(model.config, "sliding_window", None)
     mask: AttentionMask | dict[str, AttentionMask] = AttentionMask.of(attention, window)
     if getattr(model.config, "layer_types", None):
@@ -102,7 +107,7 @@ def hidden_states(model: Any, tokens: Tensor, positions: Tensor, attention: Atte
     output = model.base_model(
         input_ids=tokens[None], position_ids=positions[None], attention_mask=mask, use_cache=False
     )
-    return output.last_hidden_state[0]
+    return output.last_hidden_state[0].to(tokens.device)
 
 
 def base_of(model: Any) -> Any:
@@ -115,7 +120,7 @@ def _states_at(model: Any, packing: Packing, index: Tensor) -> Tensor:
     if not hasattr(model.config, "rope_parameters") and packing.index.size(1) > limit <= packing.positions.max():
         raise ValueError(f"The model has {limit} positions, and a sequence is longer. Set `max_length` to fit.")
     hidden = hidden_states(model, packing.tokens, packing.positions, PackedAttention(packing))
-    return hidden.index_select(0, index.to(hidden.device))
+    return hidden.index_select(0, index)
 
 
 def _classifier_head(model: Any) -> Any:
@@ -167,5 +172,6 @@ def _score_labels(
     else:
         hidden = _states_at(model, packing, packing.index[scored]).to(head.weight.device)
     keep_states(hidden)
-    scores = score_tokens(hidden, head, labels[:, 1:][scored].to(hidden.device), statistics, temperature)
+    targets = labels[:, 1:][scored].to(hidden.device)
+    scores = with_whole_weights(head, lambda x: score_tokens(x, head, targets, statistics, temperature), hidden)
     return FusedCausalLMOutput(**{name: _at_labels(score, labels) for name, score in scores._asdict().items()})
