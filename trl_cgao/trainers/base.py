@@ -10,15 +10,17 @@ import numpy as np
 from peft.helpers import disable_input_dtype_casting
 
 from ..forward import disable_attention_dropout, enable_packing, is_seq2seq, keep_4bit_layout, packing_obstacle
+from ..forward.placement import answer_on
 from ..negotiation import nash_welfare
 from .callbacks import EarlyStopping, GradientNoise, ProximalStep, is_out_of_patience
+from .distributed import DistributedTrainer
 from .recording import RecordingTrainer
 from .resuming import ResumingTrainer
 
 logger = logging.getLogger(__name__)
 
 
-class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
+class StakeholderTrainer(RecordingTrainer, ResumingTrainer, DistributedTrainer):
     """A mixin that goes before one of TRL's trainers."""
 
     _config_class: ClassVar[Any]
@@ -110,6 +112,7 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer):
         unwrapped = [self.accelerator.unwrap_model(model) for model in models if model is not None]
         for model in unwrapped:
             keep_4bit_layout(model)
+            answer_on(model, self.accelerator.device)
         if not (self.args.fast_forward or is_seq2seq(self.model)):
             return False
         if self.args.torch_compile or (self.is_sharded and (is_seq2seq(self.model) or not self.accelerator.is_fsdp2)):

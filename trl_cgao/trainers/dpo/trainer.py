@@ -13,6 +13,7 @@ from trl import DPOTrainer
 from ...forward import GradientProbe, Packing, all_but_last, is_seq2seq, task_of
 from ...negotiation import GradientNegotiator
 from ...stakeholder import Stakeholders
+from ..distributed import like_the_policys_pass
 from ..negotiating import NegotiatingTrainer
 from ..pairs.labels import LABELS, find_stakeholders
 from ..pairs.preparation import Pairs, tokenize_pairs
@@ -97,9 +98,9 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         inputs = {name: value for name, value in inputs.items() if name != LABELS}
-        if (packing := self._pack(inputs)) is None:
-            return super().compute_ref_log_probs(model, inputs)
-        return super().compute_ref_log_probs(lambda labels, **_: model(packing=packing, labels=labels), inputs)
+        packing = self._pack(inputs)
+        forward = model if packing is None else lambda labels, **_: model(packing=packing, labels=labels)
+        return super().compute_ref_log_probs(like_the_policys_pass(forward, model), inputs)
 
     def _caches_reference(self, inputs: dict[str, Tensor]) -> bool:
         # A stream has no end, and all processes must run a sharded model together.

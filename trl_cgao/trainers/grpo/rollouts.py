@@ -1,6 +1,5 @@
 """GRPO's sampling and scoring, on the fast forward pass where it applies and free of padding effects everywhere."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from trl.trainer.utils import add_fused_lm_head, split_tensor_dict
 
 from ...data.truncation import cut_prompt
 from ...forward import Packing, Sampling, all_but_last, generate_replies, group_equal, is_seq2seq, sample_replies
+from ...forward.placement import frozen_copy
 from ..negotiating import NegotiatingTrainer
 
 _OVERRIDDEN_OR_HARMLESS = {
@@ -62,10 +62,7 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
         self.add_callback(_SaveBetweenRollouts())
 
     def _frozen_copy(self) -> Any:
-        model = copy.deepcopy(self.model).requires_grad_(False).eval().to(self.accelerator.device)
-        # Methods that TRL patched in would still run the original's weights.
-        for module in model.modules():
-            module.__dict__.pop("forward", None)
+        model = frozen_copy(self.model, self.accelerator.device)
         if casts := self.args.cast_lm_head_to_fp32:
             model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
         add_fused_lm_head(model, temperature=self.temperature, cast_lm_head_to_fp32=casts)
