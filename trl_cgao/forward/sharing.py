@@ -17,7 +17,9 @@ def share_frozen_weights(model: nn.Module, owner: nn.Module) -> None:
         other = owned.get(_place(name))
         if other is None or (type(other), other.dtype, other.shape) != (type(weight), weight.dtype, weight.shape):
             continue
-        if "lora_" not in name and torch.equal(weight.data.to(other.device), other.data):
+        # A model that is on a GPU already must stay on that one, even if `owner` is split over several.
+        may_move = weight.is_cpu or weight.device == other.device
+        if may_move and "lora_" not in name and torch.equal(weight.data.to(other.device), other.data):
             weight.data = other.data
             # bitsandbytes keeps a second reference to 8-bit weights.
             if getattr(weight, "CB", None) is not None:
