@@ -10,9 +10,9 @@ import torch
 from datasets import Dataset
 from safetensors.torch import load_file
 from tiny import build, labelled_pairs, logged, lora, online_trainer, random_pairs, relative_error, share_of
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 
-from trl_cgao.forward import sampling
+from trl_cgao.forward import Sampling, attention, enable_packing, generate_replies, sample_replies, sampling
 
 ON_PAIRS, ONLINE = ["DPO", "Reward"], ["GRPO", "PPO"]
 METHODS = ON_PAIRS + ONLINE
@@ -45,7 +45,8 @@ def trainer_for(method, model, folder, more_rewards=(), **options):
     if method in ON_PAIRS:
         return build(method, model, uneven_pairs(), folder, **options)
     rewards = [share_of("abcdefgh"), share_of("ijklmnop"), *more_rewards]
-    return online_trainer(method, model, folder, rewards, **{"max_steps": 6} | options)
+    # With larger steps, rounding would decide which tokens PPO clips.
+    return online_trainer(method, model, folder, rewards, **{"max_steps": 6, "learning_rate": 0.01} | options)
 
 
 def run(method, model, folder, resume=None, evaluate_first=False, **options):
@@ -83,12 +84,14 @@ def run_and_resume(method, model, folder, **options):
 
 
 def _saved_update(model, folder):
-    """How far the saved weights are from their start. Of an adapter, `lora_A` is left out, which starts at random."""
+    """How far the saved weights are from their start, without the half of an adapter that starts at random."""
     (file,) = Path(folder).glob("*model.safetensors")
     saved, start = load_file(file), load_file(Path(model, "model.safetensors"))
+    if "lm_head.weight" not in start:
+        # FSDP2 saves a tied output layer a second time.
+        saved.pop("lm_head.weight", None)
     names = sorted(name for name in saved if "lora_A" not in name and "lora_embedding_B" not in name)
-    changes = [saved[name].float() - start.get(_name_in_the_base(name), 0) for name in names]
-    return torch.cat([change.flatten() for change in changes])
+    return torch.cat([(saved[name].float() - start.get(_name_in_the_base(name), 0)).flatten() for name in names])
 
 
 def _name_in_the_base(name):
@@ -104,11 +107,11 @@ def check_equal(result, expected, tolerance):
         assert relative_error(result["agreement"], expected["agreement"]) < 10 * tolerance
 
 
-def check_close(result, expected, tolerance=0.15):
+def check_close(result, expected, with_update=True):
     """A `run` in 16 bits follows one in float32. Accuracies and the like can jump, so they are left out."""
-    assert relative_error(result["update"], expected["update"]) < tolerance
+    assert not with_update or relative_error(result["update"], expected["update"]) < 0.15
     for key in ("weights", "loss"):
-        assert result[key] == pytest.approx(expected[key], abs=tolerance / 3)
+        assert result[key] == pytest.approx(expected[key], abs=0.05)
 
 
 def check_resumed(result, tolerance=1e-5):
@@ -130,3 +133,28 @@ def scripted_replies():
 
     with patch.object(sampling, "_sample", scripted):
         yield
+
+
+def check_samples_like_generate(model):
+    """Our sampler gives the replies of transformers' `generate`, with replies that end at different steps."""
+    prompts = [[5, 6, 7], [8, 9, 10], [5, 6, 7], [5, 6, 7]]
+    settings = {"max_new_tokens": 20, "eos_token_id": list(range(2, 30)), "top_k": 0}
+    torch.manual_seed(0)
+    expected = generate_replies(model, prompts, GenerationConfig(do_sample=True, pad_token_id=0, **settings))
+    enable_packing(model)
+    torch.manual_seed(0)
+    assert sample_replies(model, prompts, Sampling(**settings)) == expected
+    assert len(set(map(len, expected))) > 1
+
+
+@contextmanager
+def devices_with_flash_attention():
+    """Yields the names of the devices on which FlashAttention has run so far."""
+    devices, varlen_attn = set(), attention.varlen_attn
+
+    def noted(query, *args, **kwargs):
+        devices.add(str(query.device))
+        return varlen_attn(query, *args, **kwargs)
+
+    with patch.object(attention, "varlen_attn", noted):
+        yield devices
