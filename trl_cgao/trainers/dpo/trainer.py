@@ -16,6 +16,7 @@ from ...negotiation import GradientNegotiator
 from ...stakeholder import Stakeholders
 from ..adapters import loading_options, starting_point
 from ..careful import prompts_in
+from ..distributed import like_the_policys_pass
 from ..negotiating import NegotiatingTrainer
 from ..pairs.labels import LABELS, find_stakeholders
 from ..pairs.preparation import Pairs
@@ -114,9 +115,9 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         inputs = {name: value for name, value in inputs.items() if name != LABELS}
-        if (packing := self._pack(inputs)) is None:
-            return super().compute_ref_log_probs(model, inputs)
-        return super().compute_ref_log_probs(lambda labels, **_: model(packing=packing, labels=labels), inputs)
+        packing = self._pack(inputs)
+        forward = model if packing is None else lambda labels, **_: model(packing=packing, labels=labels)
+        return super().compute_ref_log_probs(like_the_policys_pass(forward, model), inputs)
 
     def _caches_reference(self, inputs: dict[str, Tensor]) -> bool:
         # A stream has no end, and all processes must run a sharded model together.
