@@ -1,5 +1,6 @@
 """The examples in the README and the docs run as written, with a tiny model in place of the pretrained one."""
 
+import json
 import re
 import shlex
 from importlib import import_module
@@ -61,10 +62,11 @@ def test_a_script_runs_after_its_diff(page, tiny_neo, pairs):
     assert names["trainer"].state.global_step == names["trainer"].state.max_steps > 0
 
 
-def test_the_readmes_command_for_ones_own_data_runs(tiny_neo, pairs, tmp_path):
+def test_the_readmes_command_for_ones_own_data_runs(pairs, tmp_path):
     (argv,) = [argv for argv in commands(ROOT / "README.md") if "pairs.csv" in argv]
-    main([part.replace("EleutherAI/gpt-neo-125m", tiny_neo) for part in argv] + ["--max_steps=2"])
+    main([*argv, "--max_steps=1"])
     assert (tmp_path / "runs/mine/cgao_report.html").exists()
+    assert json.loads((tmp_path / "runs/mine/cgao_row_format.json").read_text())["style"] == "chat"
 
 
 def test_the_other_commands_and_recipe_fragments_have_valid_options(tmp_path, monkeypatch):

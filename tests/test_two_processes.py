@@ -65,8 +65,6 @@ def test_two_processes_equal_one(case, ranks, in_one_process):
     check_agree_and_resume(case, *ranks)
     result, expected = ranks[0], in_one_process(case)
     if case.precision == "float32":
-        # The rows that pad the last batch take part in the mean loss of rows with the same labels.
-        result["metrics"] |= {key: value for key, value in expected["metrics"].items() if "/loss/" in key}
         check_equal(result, expected, tolerance=1e-4)
     else:
         # DeepSpeed saves its weights in 16 bits, whose rounding hides a small change to large ones.

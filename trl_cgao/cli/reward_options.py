@@ -11,7 +11,7 @@ from ..rewards.sources import stakeholders_with_rewards
 from ..stakeholder import Stakeholder
 from .data_options import DataOptions
 
-_KINDS = {"reward": ["label"], "principle": ["judge"], "function": [], "median": []}
+_KINDS = {"reward": ["label", "style"], "principle": ["judge"], "function": [], "median": []}
 _CLAIMS = ("entitlement", "min_gain")
 
 
@@ -41,7 +41,7 @@ def _reward(name: str, settings: dict[str, Any], other_keys: list[str]) -> Any:
     kind = next((kind for kind in _KINDS if kind in settings), None)
     check_keys(f"stakeholders.{name}", settings, [*other_keys, *([kind, *_KINDS[kind]] if kind else _KINDS)])
     if kind == "reward":
-        return Classifier(settings["reward"], settings.get("label"))
+        return Classifier(settings["reward"], settings.get("label"), style=settings.get("style"))
     if kind == "principle":
         if "judge" not in settings:
             raise ValueError(f"The `principle` of {name!r} needs a `judge`: an instruction-tuned model.")
