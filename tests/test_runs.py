@@ -212,10 +212,11 @@ def test_the_best_model_comes_back_with_its_critic(tiny_neo, tmp_path, peft):
 
 
 def test_ctrl_c_says_how_to_resume(command, tmp_path):
-    argv = command(max_steps=10_000, logging_steps=1)
-    with subprocess.Popen(
-        [sys.executable, "-u", "-m", "trl_cgao", *argv], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as process:
+    argv = command(max_steps=300, logging_steps=1)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    # A test run in the background hands on an ignored SIGINT.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([sys.executable, "-u", "-m", "trl_cgao", *argv], **options) as process:
         next(line for line in process.stdout if "step 3: loss" in line)
         process.send_signal(signal.SIGINT)
         printed = process.stdout.read()

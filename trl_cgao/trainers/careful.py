@@ -177,6 +177,10 @@ class CarefulTrainer(Trainer):
                     super().create_model_card(*args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        if not self.args.should_save:
+            # The other processes only help to gather the weights.
+            super()._save(output_dir, state_dict)
+            return
         folder = Path(output_dir or self.args.output_dir)
         set_aside(filter(Path.exists, (folder / name for name in self._files_of_another_model())), folder)
         # Before the weights, so that no model lacks it.
