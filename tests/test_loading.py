@@ -87,10 +87,10 @@ def test_an_adapter_weight_that_is_missing_or_unused_is_an_error(tiny_neo, tmp_p
             load(str(tmp_path / "first"))
 
 
-def test_a_whole_model_without_an_output_layer_is_no_language_model(tmp_path):
+def test_a_whole_reward_model_is_no_language_model(tmp_path):
     base = save_tiny_model(tmp_path / "base", "llama")
     trained(any_trainer("Reward", base, tmp_path / "reward", peft=False, max_steps=1))
-    with pytest.raises(ValueError, match="not a trained language model: it lacks .*lm_head"):
+    with pytest.raises(ValueError, match="is a classifier, not a language model"):
         load_policy(str(tmp_path / "reward"))
 
 

@@ -15,7 +15,7 @@ from tokenizers import processors
 
 from trl_cgao import Principle, RewardModel, Stakeholder, evaluate
 from trl_cgao.cli import main
-from trl_cgao.data.tokens import NO_ROOM, RowTokenizer
+from trl_cgao.data.tokens import NO_ROOM, RowTokenizer, Unusable
 from trl_cgao.evaluation.policy import Policy
 from trl_cgao.rewards.principle import Judge
 
@@ -171,8 +171,8 @@ def test_a_cut_chat_fits_and_keeps_its_template_whole(turns, reply_length, limit
     row = {"prompt": prompt, "chosen": [assistant("r" * reply_length)]}
     (tokens,) = RowTokenizer(tokenizer).encode_rows([row], ["chosen"], limit)
     # The template and the system message take 41 tokens, and the user and the reply need one each.
-    assert (tokens is None) == (limit < 43)
-    if tokens is not None:
+    assert (tokens == Unusable(NO_ROOM)) == (limit < 43)
+    if limit >= 43:
         text = tokenizer.decode(tokens.prompt)
         assert text.startswith("system:Answer in French.<eos>user:u")
         assert text.endswith("u<eos>assistant:")

@@ -51,11 +51,10 @@ def is_inside(checkpoint: str | None, output_dir: str | os.PathLike) -> bool:
     return checkpoint is not None and Path(checkpoint).resolve().parent == Path(output_dir).resolve()
 
 
-def set_other_checkpoints_aside(output_dir: str | os.PathLike, resumed_from: str | None) -> None:
-    """Those that are not on the way to the run that now starts would pass for its own, and be deleted as old."""
+def other_checkpoints(output_dir: str | os.PathLike, resumed_from: str | None) -> list[Path]:
+    """Those that do not lead to the run that now starts. They would pass for its own, and be deleted as old."""
     own_steps = step_of(str(resumed_from)) if is_inside(resumed_from, output_dir) else 0
-    later = (path for path in Path(output_dir).glob("checkpoint-*") if step_of(path) > own_steps and is_whole(path))
-    set_aside(later, output_dir)
+    return [path for path in Path(output_dir).glob("checkpoint-*") if step_of(path) > own_steps and is_whole(path)]
 
 
 def set_aside(paths: Iterable[Path], folder: str | os.PathLike) -> None:

@@ -92,7 +92,7 @@ class DataOptions:
         rows: list[Row] = []
         dropped: Dropped = {}
         for options, max_rows in list(self._sources(reader)):
-            kept, reasons = reader(**({"style": style} if style == "plain" else {}) | options)
+            kept, reasons = reader(**options)
             rows += kept if max_rows is None else sorted(kept, key=lambda row: prompt_lot(row, "sample"))[:max_rows]
             dropped[options["source"]] = dict(reasons + Counter(dropped.get(options["source"], {})))
         # One table cannot hold both text and messages.

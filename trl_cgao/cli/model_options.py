@@ -74,9 +74,10 @@ class ModelOptions(ModelConfig):
 
 
 def default_style(name: str, **loading: Any) -> str:
-    """`chat` for a model with a chat template, unless it was last trained here without that."""
+    """The style in which the model was last trained here, or else `chat` if it has a chat template."""
     trained = RowFormat.of(name)
-    if (trained and trained.style != "chat") or load_tokenizer(name, **loading).chat_template is None:
-        return "plain"
-    logger.warning("Rows go through the chat template of %s. To use them as they are, add `--style plain`.", name)
-    return "chat"
+    style = trained.style if trained else "chat" if load_tokenizer(name, **loading).chat_template else "plain"
+    if style != "plain":
+        reason = "was trained so" if trained else "has a chat template"
+        logger.warning("Using `--style %s`, since %s %s. `--style plain` leaves rows as they are.", style, name, reason)
+    return style

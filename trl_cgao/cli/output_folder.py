@@ -13,7 +13,7 @@ from typing import Any
 from datasets import Dataset
 from filelock import FileLock, Timeout
 
-from ..checkpoints import find_checkpoint, holds_model, is_inside, last_whole_checkpoint, set_other_checkpoints_aside
+from ..checkpoints import find_checkpoint, holds_model, is_inside, last_whole_checkpoint, other_checkpoints, set_aside
 from ..records import Record, digest, read_record, write_record
 from .recipe import structured
 
@@ -66,7 +66,7 @@ class OutputFolder:
             if self._look() != self._found:
                 raise SystemExit(f"Another run wrote to {self._path} while this one was starting.")
             # First, so that the same command never takes another run's checkpoint for its own.
-            set_other_checkpoints_aside(self._path, self.checkpoint)
+            set_aside(other_checkpoints(self._path, self.checkpoint), self._path)
             write_record(self._command | {"finished": False}, self._path / _COMMAND_FILE)
             try:
                 yield
@@ -114,13 +114,12 @@ def settings_digest(args: Any, options: list[Any], splits: Mapping[str, Dataset]
     """Stands for all that decides a run's result: its config, other `options` and data. Options can hold secrets."""
     config = {name: value for name, value in args.to_dict().items() if name not in _NO_BEARING_ON_THE_RESULT}
     data = [digest(batch) for split in splits.values() for batch in split.iter(1000)]
-    return digest([config, args.world_size, options_digest(options), data])
+    return digest([config, args.world_size, list(map(asdict, options)), data, files_digest(options)])
 
 
-def options_digest(options: list[Any]) -> str:
-    """Stands for some dataclasses of options, and for the files that they name."""
-    values = list(map(asdict, options))
-    return digest([values, list(map(_file_digest, _files_named_in(values)))])
+def files_digest(options: list[Any]) -> str:
+    """Stands for the files that some dataclasses of options name."""
+    return digest(sorted(map(_file_digest, _files_named_in(list(map(asdict, options))))))
 
 
 def _files_named_in(options: Any, key: str = "") -> Iterator[Path]:

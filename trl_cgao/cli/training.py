@@ -16,11 +16,12 @@ from ..stakeholder import Stakeholder
 from ..trainers.careful import prompts_in
 from ..trainers.dpo.trainer import CGAODPOTrainer
 from ..trainers.pairs.labels import count_labels, find_stakeholders
+from ..trainers.settings import REWARD_FILES
 from .data_options import DataOptions, Splits
 from .display import hide_set_up_bars, print_results, show_compact_progress
 from .model_options import ModelOptions, default_style
 from .options import parse_options
-from .output_folder import OutputFolder, options_digest, settings_digest
+from .output_folder import OutputFolder, files_digest, settings_digest
 from .reward_options import RewardOptions
 from .terminal import print_lines
 
@@ -102,7 +103,8 @@ def build_trainer(
     trainer = model.build_trainer(partial(make, train_dataset=splits["train"], eval_dataset=validation), args)
     # People choose between runs by their validation figures.
     trainer.seen_prompts.validated |= prompts_in(validation)
-    trainer.settings["the data, model or reward options"] = options_digest([data, model])
+    if isinstance(data, RewardOptions):
+        trainer.more_settings[REWARD_FILES] = files_digest([data])
     if checkpoint is not None:
         trainer.follow_checkpoint(checkpoint)
     return trainer

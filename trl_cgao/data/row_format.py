@@ -8,7 +8,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from ..records import RUN_FILE, read_record, write_record
-from .seen_prompts import PROMPTS_FILE
+from .seen_prompts import prompts_file_of
 
 _FILE = "cgao_row_format.json"
 
@@ -35,4 +35,4 @@ class RowFormat:
             record = read_record(file)
             return cls(record["style"], record["chat_template_kwargs"])
         # A run of ours that saved no format took its rows as they were.
-        return cls() if any(Path(name, own).exists() for own in (RUN_FILE, PROMPTS_FILE)) else None
+        return cls() if Path(name, RUN_FILE).exists() or prompts_file_of(name) else None

@@ -31,13 +31,10 @@ class SeenPrompts:
     def of(cls, models: Iterable[str | os.PathLike]) -> "SeenPrompts":
         """Those of some saved models or checkpoints together. Nothing is known of one that was trained elsewhere."""
         seen = cls()
-        for folder in map(Path, filter(None, models)):
-            # A checkpoint may leave the file to its run's folder.
-            files = [folder / PROMPTS_FILE, *[folder.parent / PROMPTS_FILE] * bool(step_of(folder))]
-            if file := next(filter(Path.is_file, files), None):
-                record = read_record(file)
-                every, trained = (set(map(int, record.get(key, "").split())) for key in ("hashes", "trained"))
-                seen.update(cls(trained, every - trained))
+        for file in filter(None, map(prompts_file_of, filter(None, models))):
+            record = read_record(file)
+            every, trained = (set(map(int, record.get(key, "").split())) for key in ("hashes", "trained"))
+            seen.update(cls(trained, every - trained))
         return seen
 
     @property
@@ -51,6 +48,12 @@ class SeenPrompts:
     def save(self, folder: str | os.PathLike) -> None:
         lists = {"hashes": self.all, "trained": self.trained}
         write_record({key: " ".join(map(str, sorted(own))) for key, own in lists.items()}, Path(folder, PROMPTS_FILE))
+
+
+def prompts_file_of(model: str | os.PathLike) -> Path | None:
+    """A checkpoint may leave the file to its run's folder."""
+    folders = [Path(model), *[Path(model).parent] * bool(step_of(model))]
+    return next((file for folder in folders if (file := folder / PROMPTS_FILE).is_file()), None)
 
 
 def without_prompts(dataset: Dataset, hashes: set[int]) -> Dataset:

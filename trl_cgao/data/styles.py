@@ -40,6 +40,18 @@ def as_plain_text(text: Text) -> str:
     return "\n\n".join(filter(None, map(str.strip, parts)))
 
 
+def merge_turns(messages: list[dict]) -> list[dict]:
+    """Texts that one speaker gives in a row as one turn, which some chat templates insist on."""
+    merged: list[dict] = []
+    for turn in messages:
+        both = [*merged[-1:], turn]
+        are_texts = all(own.keys() == {"role", "content"} and isinstance(own["content"], str) for own in both)
+        if merged and are_texts and merged[-1]["role"] == turn["role"] != "tool":
+            turn = turn | {"content": f"{merged.pop()['content']}\n\n{turn['content']}"}
+        merged.append(turn)
+    return merged
+
+
 def is_transcript(text: Text) -> bool:
     return isinstance(text, str) and text.startswith(HUMAN) and text.endswith(ASSISTANT)
 

@@ -1,6 +1,8 @@
 """The one way from a row to tokens, for the trainers, the reward models, the judges and `evaluate`."""
 
 import json
+import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -8,16 +10,20 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from datasets import Dataset
+from jinja2 import TemplateError
 from transformers import ProcessorMixin
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, parse_response
 from trl.data_utils import prepare_multimodal_messages
 
 from ..checks import InputError
 from ..records import digest
+from .load import describe_counts
 from .row_format import RowFormat
 from .rows import Row, Text
 from .styles import restyle, style_of
-from .truncation import Chat, bare_chat, cut_chat, room_for_prompt, truncate
+from .truncation import Chat, bare_chat, cut_chat, map_texts, room_for_prompt, truncate
+
+logger = logging.getLogger(__name__)
 
 # The columns of a row that go to the chat template.
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
@@ -27,6 +33,8 @@ ROWS_AT_ONCE = 256
 NO_ROOM = "system message and chat template fill the length limit"
 # Text past this many characters for each token of room is cut unread, since tokenising takes 100 times its size.
 _MOST_CHARACTERS_A_TOKEN = 32
+# In characters: what may follow a reply's header in a prompt, such as an empty block of thought.
+_LONGEST_REPLY_START = 64
 
 
 class Tokens(NamedTuple):
@@ -35,6 +43,12 @@ class Tokens(NamedTuple):
     prompt: list[int]
     replies: list[list[int]]
     is_cut: bool = False
+
+
+class Unusable(NamedTuple):
+    """Stands in for the tokens of a row that can have none."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -88,8 +102,8 @@ class RowTokenizer:
             style = style_of(dataset["prompt"][:] if has_texts else [first["prompt"]])
         return RowFormat(style, dict(self.template_options))
 
-    def encode_rows(self, rows: Sequence[Row], sides: Sequence[str], max_length: int | None) -> list[Tokens | None]:
-        """The tokens of each row, or None for one that has `NO_ROOM`.
+    def encode_rows(self, rows: Sequence[Row], sides: Sequence[str], max_length: int | None) -> list[Tokens | Unusable]:
+        """The tokens of each row.
 
         Args:
             sides: The columns with replies. Each reply ends with the EOS, or as the chat template ends a turn.
@@ -98,7 +112,7 @@ class RowTokenizer:
         rows = [self.styled(row) for row in rows]
         plain = iter(self._encode_plain([row for row in rows if isinstance(row["prompt"], str)], sides, max_length))
         return [
-            next(plain) if isinstance(row["prompt"], str) else self._encode_chat_row(row, sides, max_length)
+            next(plain) if isinstance(row["prompt"], str) else self._try_chat_row(row, sides, max_length)
             for row in rows
         ]
 
@@ -147,10 +161,12 @@ class RowTokenizer:
         text = self.tokenizer.decode(reply_ids, skip_special_tokens=True)
         return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
 
-    def text_end(self, text: str, max_length: int | None) -> str:
+    def text_end(self, text: Any, max_length: int | None) -> Any:
         """`text` without a start that could never be among its last `max_length` tokens. A leading BOS stays."""
         if max_length is None or not is_far_too_long(text, max_length):
             return text
+        if not isinstance(text, str):
+            return map_texts(text, lambda own: self.text_end(own, max_length))
         bos = self.tokenizer.bos_token or ""
         return bos * text.startswith(bos) + text[-max_length * _MOST_CHARACTERS_A_TOKEN :]
 
@@ -181,6 +197,13 @@ class RowTokenizer:
             parts = (self.encode_texts(texts) for texts in (prompts, *wholes))
             encoded = [_split(prompt, own) for prompt, *own in zip(*parts, strict=True)]
         return encoded if max_length is None else [self.cut_tokens(tokens, max_length) for tokens in encoded]
+
+    def _try_chat_row(self, row: Row, sides: Sequence[str], max_length: int | None) -> Tokens | Unusable:
+        try:
+            return self._encode_chat_row(row, sides, max_length) or Unusable(NO_ROOM)
+        except TemplateError as error:
+            # Some take no system message, or no two turns in a row from one speaker.
+            return Unusable(f"refused by the chat template: {error}")
 
     def _encode_chat_row(self, row: Row, sides: Sequence[str], max_length: int | None) -> Tokens | None:
         replies = [text_start(row[side], max_length) for side in sides]
@@ -213,15 +236,30 @@ class RowTokenizer:
         return Tokens(tokens.prompt, [reply[:room] for reply in tokens.replies], is_cut=True)
 
     def _is_templated(self, prompt: Text) -> bool:
-        return isinstance(prompt, str) and bool(self._reply_header) and prompt.rstrip().endswith(self._reply_header)
+        header = self._reply_header
+        return isinstance(prompt, str) and bool(header) and header in prompt[-len(header) - _LONGEST_REPLY_START :]
 
     @cached_property
     def _reply_header(self) -> str:
-        """What the chat template puts between a user's last word and the reply."""
+        """What the chat template always puts between a user's last word and the reply."""
         if self.tokenizer.chat_template is None:
             return ""
-        chat, options = [{"role": "user", "content": "Hello"}], {**self.template_options, "add_generation_prompt": True}
-        return self.tokenizer.apply_chat_template(chat, tokenize=False, **options).rpartition("Hello")[2].strip()
+        chat, flags = [{"role": "user", "content": "Hello"}], {"tokenize": False, "add_generation_prompt": True}
+        texts = (self.tokenizer.apply_chat_template(chat, **flags, enable_thinking=thinks) for thinks in (True, False))
+        return commonprefix([text.rpartition("Hello")[2] for text in texts]).strip()
+
+
+def count_unfit(encoded: Sequence[Tokens | Unusable]) -> tuple[Counter[str], int]:
+    """The unusable rows by reason, and how many of the others were cut."""
+    reasons = Counter(own.reason for own in encoded if isinstance(own, Unusable))
+    return reasons, sum(own.is_cut for own in encoded if isinstance(own, Tokens))
+
+
+def log_unfit(name: str, dropped: Mapping[str, int], cut: int) -> None:
+    if dropped:
+        logger.warning("Dropped from the %s data: %s.", name, describe_counts(dropped))
+    if cut:
+        logger.warning("Rows of the %s data that are cut to fit the length limit: %d.", name, cut)
 
 
 def rows_of(batch: Mapping[str, list]) -> list[Row]:
@@ -241,10 +279,7 @@ def text_start(reply: Any, max_length: int | None) -> Any:
         return reply
     if isinstance(reply, str):
         return reply[: max_length * _MOST_CHARACTERS_A_TOKEN]
-    return [
-        turn | {"content": text_start(turn["content"], max_length)} if isinstance(turn.get("content"), str) else turn
-        for turn in reply
-    ]
+    return map_texts(reply, lambda own: text_start(own, max_length))
 
 
 def _split(prompt: list[int], wholes: list[list[int]]) -> Tokens:

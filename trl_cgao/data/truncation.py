@@ -71,14 +71,32 @@ def _parts(chat: Chat) -> tuple[Chat, Chat, list[int]]:
     )
 
 
+def map_texts(chat: Chat, change: Callable[[str], str]) -> Chat:
+    """`chat` with each text changed, in order. A turn's content is a text, or a list of parts that may have one."""
+
+    def changed(content: Any) -> Any:
+        if isinstance(content, list):
+            return [part | {"text": change(part["text"])} if part.get("text") else part for part in content]
+        return change(content)
+
+    return [turn | {"content": changed(turn["content"])} if turn.get("content") else turn for turn in chat]
+
+
 def _characters(turns: Chat) -> int:
-    return sum(len(text) for turn in turns if isinstance(text := turn.get("content"), str))
+    sizes = []
+
+    def measure(text: str) -> str:
+        sizes.append(len(text))
+        return text
+
+    map_texts(turns, measure)
+    return sum(sizes)
 
 
 def _without_start(turns: Chat, characters: int) -> Chat:
-    shortened = []
-    for turn in turns:
-        if isinstance(text := turn.get("content"), str):
-            turn, characters = turn | {"content": text[characters:]}, max(0, characters - len(text))
-        shortened.append(turn)
-    return shortened
+    def shorten(text: str) -> str:
+        nonlocal characters
+        rest, characters = text[characters:], max(0, characters - len(text))
+        return rest
+
+    return map_texts(turns, shorten)

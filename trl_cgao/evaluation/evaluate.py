@@ -165,12 +165,13 @@ class Evaluation:
         options, run = self._options, run_of(name)
         policy = load_policy(name, self._formats[name], next(iter(self._prompts), None), **self._loading)
         if (other := self._references[name]) is None:
-            reference = before_training(policy)
+            reference = before_training(policy, **self._loading)
         elif other == name:
             reference = policy
         else:
             revision = None if options.reference else (run or {}).get("model_revision")
             reference = load_policy(other, revision=revision, **self._loading)
+            reference = replace(reference, name=f"{other}@{revision}" if revision else other)
         if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
             raise InputError(f"{name} and its reference {reference.name} have different vocabularies.")
         reference = replace(reference, rows=policy.rows, eos_token_ids=policy.eos_token_ids)

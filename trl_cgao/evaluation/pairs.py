@@ -1,7 +1,5 @@
 """What a model does to the margins of held-out preference pairs."""
 
-import logging
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import compress
@@ -11,17 +9,15 @@ import torch
 from datasets import Dataset
 
 from ..checks import InputError
-from ..data.load import describe_counts
 from ..data.rows import labels_of
 from ..data.splits import prompt_lot
+from ..data.tokens import log_unfit
 from ..records import Record
 from ..trainers.dpo.meter import pair_gains
 from ..trainers.pairs.preparation import tokenize_pairs
 from .bootstrap import Estimate, perplexity
 from .fairness import Outcomes, numbered, shapley_weights, summarise
-from .policy import Policy, Tokens
-
-logger = logging.getLogger(__name__)
+from .policy import Policy, TokenLists
 
 
 def weights_from_labels(labels: np.ndarray, entitlements: dict[str, float]) -> dict[str, float]:
@@ -34,8 +30,8 @@ def weights_from_labels(labels: np.ndarray, entitlements: dict[str, float]) -> d
 class HeldOutPairs:
     """P pairs as 2P sequences, each chosen reply before its rejected one, tokenised as `CGAODPOTrainer` does it."""
 
-    prompts: Tokens
-    replies: Tokens
+    prompts: TokenLists
+    replies: TokenLists
     labels: np.ndarray  # (P, n), NaN for no opinion
     prompt_numbers: np.ndarray  # (P,)
     groups: list[Hashable | None]
@@ -43,8 +39,7 @@ class HeldOutPairs:
     @classmethod
     def of(cls, pairs: Dataset, names: list[str], policy: Policy, max_length: int) -> "HeldOutPairs":
         tokenized, dropped, cut = tokenize_pairs(pairs, policy.rows, max_length)
-        if dropped or cut:
-            logger.warning("Held-out pairs: %s.", describe_counts(dropped + Counter({"cut to fit": cut})))
+        log_unfit("held-out", dropped, cut)
         if not (rows := list(tokenized)):
             raise InputError("The evaluation data has no usable pair.")
         labels = [labels_of(row, names[0]) for row in rows]

@@ -37,7 +37,7 @@ from ..rewards.batching import by_token_budget, length_limit
 
 logger = logging.getLogger(__name__)
 
-Tokens = list[list[int]]
+TokenLists = list[list[int]]
 
 _REPLIES_AT_ONCE = 64
 _TIMED_TOKENS, _TIMED_REPLIES = 32, 3
@@ -71,7 +71,7 @@ class Policy:
         return min(limit, self.max_length or limit)
 
     @torch.no_grad()
-    def log_probs(self, prompts: Tokens, replies: Tokens, temperature: float = 1.0) -> np.ndarray:
+    def log_probs(self, prompts: TokenLists, replies: TokenLists, temperature: float = 1.0) -> np.ndarray:
         """(replies,) the log-probability of each reply after its prompt."""
         totals = np.zeros(len(replies))
         sequences = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
@@ -81,7 +81,7 @@ class Policy:
                 totals[rows] = reply_log_probs(self.model, *part, self.packs, temperature).cpu().numpy()
         return totals
 
-    def sample(self, prompts: Tokens, max_new_tokens: int, temperature: float, seed: int) -> Tokens:
+    def sample(self, prompts: TokenLists, max_new_tokens: int, temperature: float, seed: int) -> TokenLists:
         """One reply to each prompt. All policies draw the same noise, so replies differ only where policies do."""
         sampling, replies = Sampling(max_new_tokens, self.eos_token_ids, temperature=temperature), []
         draw = sample_replies if self.packs else partial(self._generate, do_sample=True)
@@ -101,7 +101,7 @@ class Policy:
                 seconds.append(time.perf_counter() - start)
         return 1000 * median(seconds)
 
-    def _generate(self, model: Any, prompts: Tokens, sampling: Sampling, do_sample: bool) -> Tokens:
+    def _generate(self, model: Any, prompts: TokenLists, sampling: Sampling, do_sample: bool) -> TokenLists:
         options = vars(sampling) | ({"top_k": 0} if do_sample else {})
         config = GenerationConfig(**options, do_sample=do_sample, pad_token_id=self.eos_token_ids[0])
         return generate_replies(model, prompts, config)
@@ -130,11 +130,17 @@ def load_policy(name: str, row_format: RowFormat | None = None, example: Row | N
     return Policy(name, model, rows, stop_tokens, packs)
 
 
-def before_training(policy: Policy) -> Policy:
+def before_training(policy: Policy, **loading: Any) -> Policy:
     """An adapter's base model or, if training continued an earlier adapter, the copy of it that TRL saves in `ref`."""
     model = policy.model
     if find_adapter_config_file(policy.name, subfolder="ref") is None:
-        base = model.peft_config["default"].base_model_name_or_path
-        return replace(policy, name=base, context=model.disable_adapter)
+        adapter = model.peft_config["default"]
+        base = adapter.base_model_name_or_path
+        name = f"{base}@{adapter.revision}" if adapter.revision else base
+        # Switching an adapter off leaves the biases that it trained.
+        if getattr(adapter, "bias", "none") != "none":
+            return replace(load_policy(base, revision=adapter.revision, **loading), name=name)
+        name += " with repeated layers" if getattr(adapter, "layer_replication", None) else ""
+        return replace(policy, name=name, context=model.disable_adapter)
     model.load_adapter(policy.name, "ref", subfolder="ref", strict_adapter_check="error")
     return replace(policy, name=f"{policy.name}/ref", context=partial(use_adapter, model.eval(), "ref"))

@@ -8,9 +8,10 @@ import numpy as np
 from datasets import Dataset
 
 from ..checks import InputError
+from ..data.load import describe_counts
 from ..data.rows import Row, Text
 from ..data.splits import prompt_lot
-from ..data.tokens import NO_ROOM, RowTokenizer
+from ..data.tokens import RowTokenizer, Tokens, count_unfit, log_unfit
 from ..forward import is_seq2seq
 from ..records import SAMPLES, Record, sample_of
 from ..rewards.calling import call_rewards, check_finite, reward_arguments
@@ -20,7 +21,7 @@ from ..stakeholder import Stakeholder
 from .bootstrap import Estimate, perplexity, ratio_estimate
 from .fairness import Outcomes, shapley_weights, summarise
 from .options import EvaluationOptions
-from .policy import Policy, Tokens
+from .policy import Policy, TokenLists
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Replies:
     """k replies to each of P prompts. All lists have P·k entries, those of one prompt together."""
 
     rows: list[Row]
-    prompt_ids: Tokens
-    ids: Tokens
+    prompt_ids: TokenLists
+    ids: TokenLists
     texts: list[Text]
     k: int
 
@@ -39,10 +40,12 @@ class Replies:
         if room < 1:
             raise InputError(f"Replies of {options.max_new_tokens} tokens leave no room for a prompt.")
         encoded = policy.rows.encode_rows(rows, (), min(room, options.max_prompt_length or room))
-        if not (
-            fitting := [(row, own.prompt) for row, own in zip(rows, encoded, strict=True) if own for _ in range(k)]
-        ):
-            raise InputError(f"No prompt leaves room for a reply: {NO_ROOM}. Raise `max_length`.")
+        usable = [(row, own.prompt) for row, own in zip(rows, encoded, strict=True) if isinstance(own, Tokens)]
+        dropped, cut = count_unfit(encoded)
+        if not usable:
+            raise InputError(f"No prompt is usable: dropped {describe_counts(dropped)}.")
+        log_unfit("held-out", dropped, cut)
+        fitting = [one for one in usable for _ in range(k)]
         rows, prompts = [row for row, _ in fitting], [ids for _, ids in fitting]
         ids = policy.sample(prompts, options.max_new_tokens, options.temperature, options.seed)
         texts = [policy.rows.decode_reply(row["prompt"], *own) for row, *own in zip(rows, prompts, ids, strict=True)]

@@ -31,7 +31,8 @@ def task_of(name: str, **loading: Any) -> str:
 def check_language_model(name: str, **loading: Any) -> Any:
     """Finds what `load_language_model` would refuse, without loading weights. Returns an adapter's config."""
     if not is_adapter(name, **loading):
-        task_of(name, **loading)
+        if "ForSequenceClassification" in str(_config_of(name, loading).architectures):
+            raise InputError(f"{name} is a classifier, not a language model.")
         return None
     adapter = PeftConfig.from_pretrained(name, **file_options(loading))
     base = adapter.base_model_name_or_path

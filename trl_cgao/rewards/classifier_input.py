@@ -5,10 +5,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..checks import InputError, check_choice
+from ..checks import check_choice
 from ..data.rows import Row, Text
-from ..data.styles import STYLES, as_plain_text, is_transcript
-from ..data.tokens import NO_ROOM, RowTokenizer
+from ..data.styles import STYLES, as_plain_text, is_transcript, merge_turns
+from ..data.tokens import RowTokenizer
 from ..data.truncation import cut_prompt
 from .batching import length_limit
 from .heads import Heads
@@ -74,9 +74,12 @@ class ClassifierInput:
         rows = replace(self._rows["chat"], template_options=self.template_options)
         still_open = self._heads is not None and not ended and bool(as_plain_text(chat[-1:]))
         flags = {"continue_final_message": still_open}
-        if self._max_length is not None and (chat := rows.fit_chat(chat, row, self._max_length, **flags)) is None:
-            raise InputError(f"A reply cannot be scored in the reward model's {self._max_length} tokens: {NO_ROOM}.")
-        return {"input_ids": rows.encode_chat(chat, row, **flags)}
+        chat = merge_turns(chat)
+        if self._max_length is None:
+            return {"input_ids": rows.encode_chat(chat, row, **flags)}
+        # A reply must get a score, so in the last resort the system message loses its start too.
+        chat = rows.fit_chat(chat, row, self._max_length, **flags) or rows.text_end(chat, self._max_length)
+        return {"input_ids": cut_prompt(rows.encode_chat(chat, row, **flags), self._max_length, rows.first_token_id)}
 
 
 def _published_style(config: Any, tokenizer: Any) -> str | None:

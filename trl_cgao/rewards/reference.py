@@ -8,7 +8,7 @@ from ..negotiation import Measurement, sum_clues
 
 # The mean of this many replies is known to about a sixth of a standard deviation.
 _SETTLED = 32
-# No reply's gain lies further than this from the median gain of the replies that it is measured with.
+# No reply's gain lies further than this from the median gain, nor a rollout's median this far beyond the earlier ones'.
 _MOST_DEVIATIONS = 10
 
 
@@ -59,14 +59,20 @@ class ReferenceRewards:
         _, counts, means, _ = np.stack([self._prompts[key] for key in keys], axis=1)
         return np.where(counts > 0, means, np.nan)
 
-    def units(self, keys: Sequence[int], rewards: np.ndarray) -> np.ndarray:
+    def units(self, keys: Sequence[int], rewards: np.ndarray, gains_so_far: np.ndarray | None = None) -> np.ndarray:
         """The `scales`, widened for these `rewards` where they show a tail that the reference's replies did not.
 
         A nearly constant reward has a tiny scale, in which one failure would count for thousands of ordinary replies.
+
+        Args:
+            gains_so_far: (n,) for a rollout, in which all replies can fail together, as on one hard prompt.
         """
         advances = np.ma.masked_invalid(rewards - self.means(keys))
-        furthest = np.abs(advances - np.ma.median(advances, axis=0)).max(axis=0).filled(0)
-        return np.maximum(self.scales, furthest / _MOST_DEVIATIONS)
+        median = np.ma.median(advances, axis=0)
+        units = np.maximum(self.scales, np.abs(advances - median).max(axis=0).filled(0) / _MOST_DEVIATIONS)
+        if gains_so_far is None:
+            return units
+        return np.maximum(units, np.abs(median).filled(0) / (np.abs(gains_so_far) + _MOST_DEVIATIONS))
 
     def find_missing_scales(self, keys: Sequence[int], rewards: np.ndarray) -> None:
         """Learn from the policy's `rewards` a unit for those stakeholders whom the reference has given none."""
@@ -75,14 +81,22 @@ class ReferenceRewards:
         spread = np.sqrt((around**2).mean(axis=0).filled(0))
         self._stand_in_scales = np.where(self._stand_in_scales > 0, self._stand_in_scales, spread)
 
-    def measure(self, keys: Sequence[int], rewards: np.ndarray, group_size: int, earlier: np.ndarray) -> Measurement:
+    def measure(
+        self,
+        keys: Sequence[int],
+        rewards: np.ndarray,
+        group_size: int,
+        earlier: np.ndarray,
+        units: np.ndarray | None = None,
+    ) -> Measurement:
         """The policy's gains, pulls and clues.
 
         Args:
             keys: The prompt of each reply, in runs of `group_size`.
             earlier: (n,) how many of the policy's replies were measured before.
+            units: (n,) by default the `units` of these rewards alone.
         """
-        units = self.units(keys, rewards)
+        units = self.units(keys, rewards) if units is None else units
         gains = (rewards - self.means(keys)) / units
         # A lone reply has no group, so its baseline is the reference's mean plus the rollout's mean gain.
         size, values = (len(gains), gains) if group_size == 1 else (group_size, rewards)

@@ -12,7 +12,7 @@ from ..data.rows import Row
 # A reward that scores one reply in fifty is this silent in one run of 180.
 _MOST_UNSCORED_REPLIES = 256
 _MOST_UNSCORED_PART_OF_A_RUN = 0.25
-_MOST_ROWS_TRIED, _ROWS_AT_ONCE = 4096, 32
+_MOST_ROWS_TRIED, _ROWS_AT_ONCE = 1024, 32
 
 
 class SilentRewards:

@@ -105,6 +105,8 @@ class RewardSources:
         if _is_model(reward):
             reward = Classifier(reward)
         if isinstance(reward, Classifier):
+            if isinstance(reward.model, RewardModel) and reward.style:
+                raise ValueError(f"Give the `style` of {name!r} to its `RewardModel`, which has been made already.")
             source = self._load(RewardModel, reward.model, reward.tokenizer, reward.style)
             output = _output_index(self._loaded[source].labels, reward.label, name)
             return lambda **batch: self._scores(source, **batch)[:, output].tolist()

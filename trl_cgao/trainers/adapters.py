@@ -13,6 +13,7 @@ from peft import PeftConfig
 
 from ..checks import InputError
 from ..forward import is_adapter, load_language_model, load_tokenizer
+from ..forward.loading import file_options
 
 # These change the base model's weights in a way that loading the adapter does not repeat.
 _UNREPEATABLE_INITIALISATIONS = ("pissa_niter", "corda", "astra", "loftq", "lora_ga")
@@ -47,9 +48,13 @@ def starting_point(
         return StartingPoint(model, processing_class, args, None)
     name, loading = os.fspath(model), loading_options(args)
     if not is_adapter(name, **loading):
+        if loading.get("subfolder"):
+            raise InputError("A saved run cannot name its model's `subfolder`. Give the subfolder's own path instead.")
         return StartingPoint(name, processing_class, args, name)
     if trl_kwargs.get("peft_config") is not None:
         raise InputError(f"{name} is an adapter, which is trained further as it is. Leave out `peft_config`.")
+    if PeftConfig.from_pretrained(name, **file_options(loading)).is_prompt_learning:
+        raise InputError(f"{name} is a learned prompt, which PEFT cannot train further.")
     if quantization := trl_kwargs.pop("quantization_config", None):
         loading = {"quantization_config": quantization, "device_map": {"": args.device}} | loading
     model = load(name, is_trainable=True, **{"dtype": "float32"} | loading)
@@ -79,6 +84,10 @@ def check_adapter(model: Any, is_own_reference: bool) -> None:
         raise InputError(
             f"`init_lora_weights={start!r}` changes the base model in a way that loading the adapter does not repeat. "
             "Use `pissa` or `olora`, or save the changed base model and the adapter first, as PEFT's guides show."
+        )
+    if "ref" in model.peft_config and getattr(adapter, "layer_replication", None):
+        raise InputError(
+            "An adapter with `layer_replication` cannot be its own reference. Merge it into its base first."
         )
     saves_biases = getattr(adapter, "bias", "none") != "none"
     for name, weight in model.named_parameters():
@@ -126,9 +135,11 @@ def check_same_adapter(model: Any, checkpoint: str) -> None:
 
 
 def _settings_of(adapter: Any) -> dict[str, Any]:
-    """As they are after a round trip through JSON, in which sets become lists in any order."""
+    """In a form that saving and loading do not change."""
     return {
-        name: sorted(value, key=str) if isinstance(value, set | list | tuple) else value or None
+        name: sorted(str(list(item) if isinstance(item, tuple) else item) for item in value) or None
+        if isinstance(value, set | list | tuple)
+        else value or None
         for name, value in asdict(adapter).items()
         if name not in _NO_BEARING_ON_THE_WEIGHTS and "dropout" not in name
     }

@@ -13,7 +13,7 @@ import numpy as np
 from accelerate.utils import is_peft_model
 from peft.helpers import disable_input_dtype_casting
 
-from ..data.load import describe_counts
+from ..data.tokens import log_unfit
 from ..forward import disable_attention_dropout, enable_packing, is_seq2seq, keep_4bit_layout, packing_obstacle
 from ..forward.placement import answer_on
 from ..negotiation import nash_welfare
@@ -100,12 +100,10 @@ class StakeholderTrainer(RecordingTrainer, ResumingTrainer, DistributedTrainer):
 
     def _note_unfit_rows(self, dataset_name: str, dropped: Mapping[str, int], cut: int) -> None:
         """Each evaluation may find the same ones again, which is not worth another warning."""
-        if dropped and dropped != self.dropped_rows.get(dataset_name):
-            self.dropped_rows[dataset_name] = dict(dropped)
-            logger.warning("Dropped from the %s data: %s.", dataset_name, describe_counts(dropped))
-        if cut and cut != self.cut_rows.get(dataset_name):
-            self.cut_rows[dataset_name] = cut
-            logger.warning("%d rows of the %s data are cut to fit the length limit.", cut, dataset_name)
+        if (dropped, cut) != (self.dropped_rows.get(dataset_name, {}), self.cut_rows.get(dataset_name, 0)):
+            log_unfit(dataset_name, dropped, cut)
+        self.dropped_rows.update({dataset_name: dict(dropped)} if dropped else {})
+        self.cut_rows.update({dataset_name: cut} if cut else {})
 
     def _may_stop_early(self) -> bool:
         return True

@@ -12,6 +12,8 @@ from transformers import TrainerCallback
 
 from ..negotiation.running_mean import add_gradients, empty_gradient_sums, products_across_steps, ratio
 
+# The key of a log entry that names the settings after whose change earlier evaluations no longer count.
+NEW_MEASURE = "changed_settings"
 _LORA_MATRICES = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"}
 _NOISE_COORDINATES = 1 << 15
 _NOISE_DECAY = 0.95
@@ -37,8 +39,10 @@ def is_out_of_patience(args: Any, state: Any) -> bool:
         return False
     key = "eval_" + args.metric_for_best_model.removeprefix("eval_")
     best, waited = -math.inf, 0
+    since = max((entry["step"] for entry in state.log_history if NEW_MEASURE in entry), default=0)
     # An evaluation at step 0 has no checkpoint to go back to.
-    for value in {entry["step"]: entry[key] for entry in state.log_history if key in entry and entry["step"]}.values():
+    values = {entry["step"]: entry[key] for entry in state.log_history if key in entry and entry["step"] > since}
+    for value in values.values():
         score = value if args.greater_is_better else -value
         best, waited = (score, 0) if score > best + args.early_stopping_threshold else (best, waited + 1)
     return waited >= args.early_stopping_patience

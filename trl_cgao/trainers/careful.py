@@ -11,24 +11,22 @@ from unittest.mock import patch
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from torch import Tensor
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import Trainer, TrainerState
 
-from ..checkpoints import LAST_FILE, find_checkpoint, set_aside, set_other_checkpoints_aside
+from ..checkpoints import LAST_FILE, find_checkpoint, other_checkpoints, set_aside
 from ..checks import InputError
 from ..data.row_format import RowFormat
 from ..data.seen_prompts import SeenPrompts
 from ..data.splits import prompt_hashes
-from ..forward.loading import check_none_missing, load_whole
 from ..rewards.heads import HEADS_FILE
-from .adapters import StartingPoint, check_adapter, check_same_adapter
+from .adapters import StartingPoint, check_adapter
 from .callbacks import FiniteGradients
+from .continuing import ContinuingTrainer
 from .model_card import model_card_in
 from .precision import settle_precision
-from .settings import OPTIMIZER_OPTIONS, Settings, changed_settings, save_settings, settings_of
+from .settings import Settings, data_settings, save_settings, weight_settings
 
 
-class CarefulTrainer(Trainer):
+class CarefulTrainer(ContinuingTrainer):
     """A mixin that resumes from whole checkpoints only, stops before weights are spoilt, and saves no token.
 
     Attributes:
@@ -48,6 +46,13 @@ class CarefulTrainer(Trainer):
             for adapter in getattr(self.model, "peft_config", {}).values():
                 adapter.revision = revision
         self.seen_prompts = SeenPrompts.of([start.name or "", self.model.config.name_or_path])
+        # The model may go straight on to another trainer.
+        self.seen_prompts.update(getattr(self.model, "cgao_seen_prompts", SeenPrompts()))
+        self.model.cgao_seen_prompts = self.seen_prompts
+        # A checkpoint holds neither an adapter's base nor the reference.
+        has_lasting_start = is_peft_model(self.model) or hasattr(self, "ref_model")
+        starting_model = getattr(self, "ref_model", None) or self.model
+        self.more_settings = weight_settings(starting_model) if has_lasting_start else {}
         _ = self.precision
 
     @cached_property
@@ -56,95 +61,38 @@ class CarefulTrainer(Trainer):
         return settle_precision(self)
 
     @cached_property
+    def _data_settings(self) -> Settings:
+        """Lazy, since a run that neither saves nor resumes need not read its data again."""
+        return data_settings(self.train_dataset)
+
     def settings(self) -> Settings:
-        """Digests of what decides the result. A caller may add its own."""
-        return settings_of(self.args, self.train_dataset)
+        return super().settings() | self._data_settings
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self.remove_callback(FiniteGradients)
         self.add_callback(FiniteGradients)
+        self.changed_settings = []
         if checkpoint := find_checkpoint(self.args.output_dir, resume_from_checkpoint):
             self.follow_checkpoint(checkpoint)
+        base = self.model.config.name_or_path
+        if Path(base).resolve() in map(Path.resolve, other_checkpoints(self.args.output_dir, checkpoint)):
+            raise InputError(f"The model {base} is a checkpoint that this run would replace. Use another `output_dir`.")
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            set_other_checkpoints_aside(self.args.output_dir, checkpoint)
+            set_aside(other_checkpoints(self.args.output_dir, checkpoint), self.args.output_dir)
         self.seen_prompts.trained |= prompts_in(self.train_dataset)
         if self.args.load_best_model_at_end or self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
             self.seen_prompts.validated |= prompts_in(self.eval_dataset)
         return super().train(checkpoint, *args, **kwargs)
 
     def follow_checkpoint(self, checkpoint: str) -> None:
-        """Get ready to resume from `checkpoint`. Refuses if a setting that has changed could have no effect."""
-        check_same_adapter(self.model, checkpoint)
+        super().follow_checkpoint(checkpoint)
         self.seen_prompts.update(SeenPrompts.of([checkpoint]))
-        changed, state = self._changes_since(checkpoint), TrainerState.load_from_json(Path(checkpoint, LAST_FILE))
-        if fixed := [name for name in changed if name in OPTIMIZER_OPTIONS]:
-            raise InputError(f"`{fixed[0]}` cannot change on resuming: {checkpoint} holds the optimizer as it was.")
-        max_steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
-        if not changed and max_steps != state.max_steps and not self.args.auto_find_batch_size:
-            changed = ["max_steps"]
-        if changed and self._is_over(state, max_steps):
-            raise InputError(
-                f"{checkpoint} has taken {state.global_step} steps and this run has none left, so the change of "
-                f"{', '.join(changed)} would have no effect. Raise `max_steps` or `num_train_epochs` to train further, "
-                "or start afresh in another `output_dir`."
-            )
-
-    def _changes_since(self, checkpoint: str) -> list[str]:
-        return changed_settings(self.settings, checkpoint)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if not (loss := super().training_step(*args, **kwargs)).isfinite().all():
             raise FloatingPointError(f"The loss is not finite after step {self.state.global_step}.")
         return loss
-
-    def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
-    ) -> tuple[int, int]:
-        start = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-        # How often to log, evaluate and save would be the checkpoint's.
-        self.state.compute_steps(self.args, max_steps)
-        if checkpoint is None or not self._is_over(self.state, max_steps):
-            return start
-        # From a run's last checkpoint, transformers would train on.
-        self._load_rng_state(checkpoint)
-        return epochs, 0
-
-    def _is_over(self, state: TrainerState, max_steps: int) -> bool:
-        """Whether a resumed `state` is that of a run with nothing left to do."""
-        return state.global_step >= max_steps
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._checkpoint_in_hand = resume_from_checkpoint
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_best_model(self) -> None:
-        self._checkpoint_in_hand = self.state.best_model_checkpoint
-        super()._load_best_model()
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """Some models, such as Pythia and Mixtral, are saved under names that only `from_pretrained` reads back."""
-        if not load_result.unexpected_keys:
-            super()._issue_warnings_after_load(load_result)
-            return
-        saved, missing = load_whole(self._checkpoint_in_hand, type(self.model), dtype="float32")
-        check_none_missing(self._checkpoint_in_hand, type(self.model).__name__, missing)
-        self.model.load_state_dict(saved.state_dict())
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """transformers would go on at the checkpoint's learning rate, whatever this run's is."""
-        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
-        if checkpoint and not isinstance(scheduler, LambdaLR) and "learning_rate" in self._changes_since(checkpoint):
-            raise InputError(f"With this kind of scheduler, `learning_rate` must stay as it was in {checkpoint}.")
-        rates = list(getattr(scheduler, "base_lrs", ()))
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint and isinstance(scheduler, LambdaLR):
-            scheduler.base_lrs = rates
-            for group, rate, schedule in zip(
-                scheduler.optimizer.param_groups, rates, scheduler.lr_lambdas, strict=True
-            ):
-                group["initial_lr"], group["lr"] = rate, rate * schedule(scheduler.last_epoch)
-            scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -168,7 +116,7 @@ class CarefulTrainer(Trainer):
 
     def _save_own_state(self, checkpoint: Path) -> None:
         """Add whatever else a checkpoint needs."""
-        save_settings(self.settings, checkpoint)
+        save_settings(self.settings(), checkpoint)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
@@ -201,13 +149,14 @@ class CarefulTrainer(Trainer):
 
     def _files_of_another_model(self) -> list[str]:
         """Those that saving does not write over, and that would pass for a part of this model when it is loaded."""
-        names = [] if is_peft_model(self.model) else ["adapter_config.json", "adapter_model.safetensors"]
-        names += (
-            []
-            if "ref" in getattr(self.model, "peft_config", {})
-            else ["ref/adapter_config.json", "ref/adapter_model.safetensors"]
-        )
-        return names + ([] if hasattr(self.model.config, "cgao_heads") else [HEADS_FILE])
+        adapter = ["adapter_config.json", "adapter_model.safetensors"]
+        is_saved = {
+            **dict.fromkeys(adapter, is_peft_model(self.model)),
+            **dict.fromkeys([f"ref/{name}" for name in adapter], "ref" in getattr(self.model, "peft_config", {})),
+            HEADS_FILE: hasattr(self.model.config, "cgao_heads"),
+            "chat_template.jinja": self.processing_class.chat_template is not None,
+        }
+        return [name for name, saved in is_saved.items() if not saved]
 
 
 def prompts_in(data: Any) -> set[int]:

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from torch import nn
 
 from ..records import digest, read_record, write_record
+from ..rewards.heads import is_in_head
 
 Settings = dict[str, str]
 
@@ -16,19 +18,49 @@ _NO_BEARING_ON_TRAINING = re.compile(
     "output_dir|run_name|project|local_rank|disable_tqdm|resume_from|report_to|log|save_|hub_|push_to_hub|trackio|"
     "eval_|do_|per_device_eval|dataloader_(num|pin|pers|pref)|model_init_kwargs|reward_weights"
 )
+_NOT_PRETRAINED = re.compile(r"[._](default|ref)\b|pooler")
 # Loading an optimizer's state brings these back as they were.
 OPTIMIZER_OPTIONS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+BASE_WEIGHT, REWARDS, REWARD_FILES = "base weight ", "the rewards", "the rewards' files"
+# After a change in one of these, the reference's rewards are no longer what the policy's should be compared with.
+DECIDE_THE_REWARDS = (
+    *(REWARDS, REWARD_FILES, "style", "chat_template_kwargs", "max_prompt_length", "max_completion_length"),
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "generation_kwargs"),
+)
+# After a change in one of these, earlier evaluations cannot be compared with later ones.
+DECIDE_THE_METRICS = (
+    *DECIDE_THE_REWARDS,
+    *("entitlements", "beta", "loss_type", "max_length", "metric_for_best_model", "greater_is_better", "train_dataset"),
+)
+_SAMPLED_MATRICES, _SAMPLED_WEIGHTS = 8, 4096
 
 
-def settings_of(args: Any, train_dataset: Any) -> Settings:
+def option_settings(args: Any) -> Settings:
     """Digests, since options can hold secrets."""
-    options = {name: value for name, value in args.to_dict().items() if not _NO_BEARING_ON_TRAINING.match(name)}
-    if isinstance(train_dataset, Dataset):
-        # Tokens follow from the texts, and the reference's log-probabilities are rounded by batch.
-        columns = [name for name in train_dataset.column_names if not name.endswith(("_ids", "_logps"))]
-        tables = train_dataset.select_columns(columns or train_dataset.column_names).with_format("arrow").iter(1000)
-        options["train_dataset"] = [digest(table.to_pydict()) for table in tables]
-    return {name: digest(value)[:16] for name, value in options.items()}
+    return {name: digest(value) for name, value in args.to_dict().items() if not _NO_BEARING_ON_TRAINING.match(name)}
+
+
+def data_settings(train_dataset: Any) -> Settings:
+    if not isinstance(train_dataset, Dataset):
+        return {}
+    # Tokens follow from the texts, and the reference's log-probabilities are rounded by batch.
+    columns = [name for name in train_dataset.column_names if not name.endswith(("_ids", "_logps"))]
+    tables = train_dataset.select_columns(columns or train_dataset.column_names).with_format("arrow").iter(1000)
+    return {"train_dataset": digest([digest(table.to_pydict()) for table in tables])}
+
+
+def weight_settings(model: Any) -> Settings:
+    """Tells pretrained models apart by the signs of some weights, which no choice of precision or folder changes."""
+    matrices = [
+        (name, weight)
+        for name, weight in model.named_parameters()
+        if type(weight) is nn.Parameter and weight.dim() == 2 and not weight.is_meta
+        if not (_NOT_PRETRAINED.search(name) or is_in_head(name))
+    ]
+    return {
+        BASE_WEIGHT + name: digest(weight.flatten()[:_SAMPLED_WEIGHTS].signbit().tolist())
+        for name, weight in matrices[-_SAMPLED_MATRICES:]
+    }
 
 
 def save_settings(settings: Settings, checkpoint: Path) -> None:

@@ -1,18 +1,16 @@
 """TRL's `SFTTrainer`, on the same tokens as the stages that follow it."""
 
-import logging
+from collections import Counter
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 from trl import SFTTrainer
 
 from ..checks import InputError
-from ..data.load import as_table
-from ..data.tokens import NO_ROOM, ROWS_AT_ONCE, RowTokenizer, rows_of
+from ..data.load import as_table, describe_counts
+from ..data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, count_unfit, log_unfit, rows_of
 from .adapters import starting_point
 from .careful import CarefulTrainer, prompts_in
-
-logger = logging.getLogger(__name__)
 
 
 class CarefulSFTTrainer(CarefulTrainer, SFTTrainer):
@@ -41,19 +39,15 @@ class CarefulSFTTrainer(CarefulTrainer, SFTTrainer):
 
 
 def _tokenized(dataset: Dataset, name: str, tokenizer: RowTokenizer, max_length: int | None) -> Dataset:
-    def tokenize(batch: dict[str, list]) -> dict[str, list]:
-        usable = list(filter(None, tokenizer.encode_rows(rows_of(batch), ["completion"], max_length)))
-        return {
-            "input_ids": [prompt + reply for prompt, (reply,), _ in usable],
-            "completion_mask": [[0] * len(prompt) + [1] * len(reply) for prompt, (reply,), _ in usable],
-            "is_cut": [tokens.is_cut for tokens in usable],
-        }
-
-    tokenized = dataset.map(tokenize, batched=True, batch_size=ROWS_AT_ONCE, remove_columns=dataset.column_names)
-    if not len(tokenized):
-        raise InputError(f"No row of the {name} data is usable: {NO_ROOM}.")
-    if dropped := len(dataset) - len(tokenized):
-        logger.warning("Dropped from the %s data: %d (%s).", name, dropped, NO_ROOM)
-    if cut := sum(tokenized["is_cut"][:]):
-        logger.warning("%d rows of the %s data are cut to fit the length limit.", cut, name)
-    return tokenized.remove_columns("is_cut")
+    parts, dropped, cut = [], Counter[str](), 0
+    for batch in dataset.iter(ROWS_AT_ONCE):
+        encoded = tokenizer.encode_rows(rows_of(batch), ["completion"], max_length)
+        reasons, shortened = count_unfit(encoded)
+        dropped, cut = dropped + reasons, cut + shortened
+        if usable := [(own.prompt, own.replies[0]) for own in encoded if isinstance(own, Tokens)]:
+            masks = [[0] * len(prompt) + [1] * len(reply) for prompt, reply in usable]
+            parts.append(Dataset.from_dict({"input_ids": [p + r for p, r in usable], "completion_mask": masks}))
+    if not parts:
+        raise InputError(f"The {name} data has no usable row: dropped {describe_counts(dropped)}.")
+    log_unfit(name, dropped, cut)
+    return concatenate_datasets(parts)

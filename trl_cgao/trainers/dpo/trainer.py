@@ -94,9 +94,8 @@ class CGAODPOTrainer(NegotiatingTrainer, PairTrainer, DPOTrainer):
 
     def _prepare_dataset(self, dataset: Pairs, processing_class: Any, args: CGAODPOConfig, dataset_name: str) -> Pairs:
         tokenizer = RowTokenizer(processing_class, args.style, is_seq2seq=self._is_seq2seq)
-        # The collator applies `keep_end`.
-        max_length = args.max_length if args.truncation_mode == "keep_start" else None
-        return self._tokenize_pairs(dataset, dataset_name, tokenizer, max_length, processes=args.dataset_num_proc)
+        options = {"keep_end": args.truncation_mode == "keep_end", "processes": args.dataset_num_proc}
+        return self._tokenize_pairs(dataset, dataset_name, tokenizer, args.max_length, **options)
 
     def _gradient_probe(self) -> GradientProbe | None:
         if not self.args.needs_agreement or len(self.stakeholders) == 1:

@@ -1,23 +1,24 @@
 """Checking the prompts of PPO and GRPO before the first rollout, so that none stops a run that is under way."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 from datasets import Dataset, IterableDataset
 
 from ...checks import InputError
 from ...data.rows import Row
-from ...data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, rows_of
+from ...data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, Unusable, count_unfit, rows_of
 
 
 class FittingPrompts(NamedTuple):
-    """The rows whose prompts fit, perhaps after a cut, and how many did not or were cut. A stream's are not counted."""
+    """The usable rows, the dropped ones counted by reason, and how many were cut. A stream's are not counted."""
 
     rows: Any
-    dropped: int
+    dropped: Counter[str]
     cut: int
 
 
-def encode_prompts(tokenizer: RowTokenizer, rows: list[Row], max_length: int | None) -> list[Tokens | None]:
+def encode_prompts(tokenizer: RowTokenizer, rows: list[Row], max_length: int | None) -> list[Tokens | Unusable]:
     turns = (turn for row in rows if not isinstance(row["prompt"], str) for turn in row["prompt"])
     parts = (part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"])
     if any(part.get("type") != "text" for part in parts) or any(row.get("image") or row.get("images") for row in rows):
@@ -31,12 +32,14 @@ def fitting_prompts(
     dataset: Dataset | IterableDataset, tokenizer: RowTokenizer, max_length: int | None
 ) -> FittingPrompts:
     if isinstance(dataset, IterableDataset):
-        return FittingPrompts(dataset.filter(lambda row: all(encode_prompts(tokenizer, [row], max_length))), 0, 0)
-    is_cut = [
-        tokens and tokens.is_cut
+        usable = dataset.filter(lambda row: isinstance(encode_prompts(tokenizer, [row], max_length)[0], Tokens))
+        return FittingPrompts(usable, Counter(), 0)
+    # The tokens themselves are not kept, since a run may use only a few of the prompts.
+    outcomes = [
+        own._replace(prompt=[]) if isinstance(own, Tokens) else own
         for batch in dataset.iter(ROWS_AT_ONCE)
-        for tokens in encode_prompts(tokenizer, rows_of(batch), max_length)
+        for own in encode_prompts(tokenizer, rows_of(batch), max_length)
     ]
-    kept = [row for row, cut in enumerate(is_cut) if cut is not None]
-    dropped = len(dataset) - len(kept)
-    return FittingPrompts(dataset.select(kept) if dropped else dataset, dropped, is_cut.count(True))
+    dropped, cut = count_unfit(outcomes)
+    kept = [row for row, own in enumerate(outcomes) if isinstance(own, Tokens)]
+    return FittingPrompts(dataset.select(kept) if dropped else dataset, dropped, cut)

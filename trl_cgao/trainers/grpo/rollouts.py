@@ -14,8 +14,9 @@ from trl import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head, split_tensor_dict
 
 from ...checks import InputError
+from ...data.load import describe_counts
 from ...data.rows import Row
-from ...data.tokens import NO_ROOM, RowTokenizer
+from ...data.tokens import RowTokenizer, Tokens
 from ...forward import Packing, Sampling, all_but_last, generate_replies, group_equal, is_seq2seq, sample_replies
 from ...forward.placement import frozen_copy
 from ..adapters import starting_point
@@ -93,11 +94,14 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
         if isinstance(self.train_dataset, Dataset):
             per_rollout = self.args.generation_batch_size // self.num_generations
             if (usable := len(self.train_dataset)) < per_rollout:
-                raise InputError(f"Only {usable} prompts fit, and one rollout needs {per_rollout}: {NO_ROOM}.")
+                dropped = describe_counts(self.dropped_rows["train"])
+                raise InputError(
+                    f"One rollout needs {per_rollout} prompts, and {usable} are usable: dropped {dropped}."
+                )
 
     def _fitting(self, dataset: Any, name: str) -> Any:
         rows, dropped, cut = fitting_prompts(dataset, self._row_tokenizer, self._max_prompt_length)
-        self._note_unfit_rows(name, {NO_ROOM: dropped} if dropped else {}, cut)
+        self._note_unfit_rows(name, dropped, cut)
         return rows
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -155,10 +159,9 @@ class RolloutTrainer(NegotiatingTrainer, GRPOTrainer):
 
     def _tokenize_prompts(self, prompts: list) -> tuple[list[list[int]], None]:
         rows = [row | {"prompt": prompt} for row, prompt in zip(self._rows, prompts, strict=True)]
-        # Those that have no room were left out of the data sets.
-        return [
-            tokens.prompt for tokens in filter(None, encode_prompts(self._row_tokenizer, rows, self._max_prompt_length))
-        ], None
+        encoded = encode_prompts(self._row_tokenizer, rows, self._max_prompt_length)
+        # Unusable rows were left out of the data sets.
+        return [own.prompt for own in encoded if isinstance(own, Tokens)], None
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: None, num_generations: int) -> tuple:
         if self._sampling is None or self._samples_elsewhere:

@@ -3,6 +3,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, ClassVar
@@ -21,13 +22,15 @@ from trl.trainer.utils import nanstd
 from ...data.splits import prompt_hash
 from ...forward import is_adapter
 from ...negotiation import RewardNegotiator
-from ...records import SAMPLES, sample_of
+from ...records import SAMPLES, digest, sample_of
 from ...rewards.calling import call_rewards, check_finite, reward_arguments
+from ...rewards.description import describe_reward
 from ...rewards.reference import ReferenceRewards, fill_missing, without_offsets
 from ...rewards.silence import SilentRewards
 from ...rewards.sources import RewardSources, stakeholders_with_rewards
 from ...stakeholder import Stakeholders
 from ..adapters import loading_options
+from ..settings import DECIDE_THE_REWARDS, REWARDS
 from .config import CGAOGRPOConfig
 from .rollouts import RolloutTrainer
 
@@ -80,6 +83,7 @@ class CGAOGRPOTrainer(RolloutTrainer):
         self._signs = np.array([-1.0 if stakeholder.cost else 1.0 for stakeholder in self.stakeholders])
         self._references = {mode: ReferenceRewards(len(self.stakeholders)) for mode in ("train", "eval")}
         self._held_out: dict[int, list[np.ndarray]] = defaultdict(list)
+        self.more_settings[REWARDS] = digest({s.name: [s.cost, describe_reward(s.reward)] for s in self.stakeholders})
         self._silence = SilentRewards(s.name for s in self.stakeholders if s.is_trained_for)
 
     @property
@@ -101,7 +105,9 @@ class CGAOGRPOTrainer(RolloutTrainer):
         if mode == "train":
             self.seen_prompts.trained.update(map(prompt_hash, rows[:: self._group_size]))
             earlier = self.negotiator.state["samples"]
-            self._renegotiate(reference.measure(self._prompt_keys, self._rewards, self._group_size, earlier))
+            self._renegotiate(
+                reference.measure(self._prompt_keys, self._rewards, self._group_size, earlier, self._units)
+            )
         else:
             for key, rewards in zip(self._prompt_keys, self._rewards, strict=True):
                 self._held_out[key].append(rewards)
@@ -154,6 +160,7 @@ class CGAOGRPOTrainer(RolloutTrainer):
             self._keep_samples(prompts, completions)
         reference = self._references[self._mode]
         reference.find_missing_scales(self._prompt_keys, rewards)
+        self._units = reference.units(self._prompt_keys, rewards, self.negotiator.gains)
         # Under `normalize_then_sum`, TRL standardises each reward itself and skips the missing ones.
         sums_first = self.multi_objective_aggregation == "sum_then_normalize"
         if sums_first:
@@ -163,16 +170,19 @@ class CGAOGRPOTrainer(RolloutTrainer):
             rewards, len(rewards) if sums_first and self.scale_rewards == "batch" else self._group_size
         )
         if len(self.stakeholders) > 1 or self.args.weighting != "fixed":
-            rewards = rewards / reference.units(self._prompt_keys, self._rewards)
+            rewards = rewards / self._units
         self.reward_weights = torch.tensor(self._weights, dtype=torch.float)
         return torch.tensor(rewards, dtype=torch.float, device=self.accelerator.device)
 
     def _check_for_silence(self, completions: list, completion_ids: list) -> None:
+        # A reward may be scheduled to start late.
+        at_the_end = replace(self.state, global_step=self.state.max_steps - 1, epoch=self.state.num_train_epochs)
+
         def scores_any(name: str, rows: Rows) -> bool:
             rows = [row for row in rows for _ in range(self._group_size)]
             replies = (list(islice(cycle(own), len(rows))) for own in (completions, completion_ids))
             function = self.reward_funcs[self.stakeholder_names.index(name)]
-            scores = call_rewards([name], [function], reward_arguments(rows, next(replies), next(replies), self.state))
+            scores = call_rewards([name], [function], reward_arguments(rows, next(replies), next(replies), at_the_end))
             return any(gather_object([not np.isnan(scores).all()]))
 
         self._silence.check(self.train_dataset, self.state.global_step / max(1, self.state.max_steps), scores_any)
@@ -223,11 +233,19 @@ class CGAOGRPOTrainer(RolloutTrainer):
 
     def _resume(self, state: dict[str, np.ndarray]) -> None:
         super()._resume(state)
+        self._silence.excuse(name for name, count in self._by_name(state["samples"]).items() if count)
         for mode, reference in self._references.items():
             reference.restore({name: state[f"reference/{mode}/{name}"] for name in reference.state()})
-        self._silence.excuse(name for name, count in self._by_name(state["samples"]).items() if count)
         for name, median in self._sources.medians.items():
             median.calibration[:] = state[f"median/{name}"]
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if set(self.changed_settings) & set(DECIDE_THE_REWARDS):
+            # The reference must be sampled and scored again, as the policy now is.
+            self._references = {mode: ReferenceRewards(len(self.stakeholders)) for mode in self._references}
+            for median in self._sources.medians.values():
+                median.calibration[:] = np.nan
 
 
 def replace_latest(log: Any, values: list[float]) -> None:

@@ -7,7 +7,7 @@ from datasets import Dataset, IterableDataset
 from trl.trainer.utils import global_then_local_main_first
 
 from ...data.rows import LABEL_COLUMNS, Row, labels_of, separate_prompt
-from ...data.tokens import NO_ROOM, ROWS_AT_ONCE, TEMPLATE_COLUMNS, RowTokenizer, Tokens, rows_of
+from ...data.tokens import ROWS_AT_ONCE, TEMPLATE_COLUMNS, RowTokenizer, Tokens, Unusable, rows_of
 from ...records import digest
 
 Pairs: TypeAlias = Dataset | IterableDataset
@@ -36,7 +36,12 @@ def with_prompts(dataset: Pairs) -> Pairs:
 
 
 def tokenize_pairs(
-    dataset: Pairs, tokenizer: RowTokenizer, max_length: int | None, joined: bool = False, processes: int | None = None
+    dataset: Pairs,
+    tokenizer: RowTokenizer,
+    max_length: int | None,
+    joined: bool = False,
+    keep_end: bool = False,
+    processes: int | None = None,
 ) -> TokenizedPairs:
     """Adds `prompt_ids`, `chosen_ids` and `rejected_ids`, as TRL's `DPOTrainer` does.
 
@@ -44,8 +49,9 @@ def tokenize_pairs(
         max_length: The limit for the prompt and one reply together.
         joined: As for TRL's `RewardTrainer`, put the prompt at the start of `chosen_ids` and of `rejected_ids`. Rows
             that have those already are only cut.
+        keep_end: Leave the cut to TRL's collator, which keeps a row's last tokens.
     """
-    arguments = {"tokenizer": tokenizer, "max_length": max_length, "joined": joined}
+    arguments = {"tokenizer": tokenizer, "max_length": max_length, "joined": joined, "keep_end": keep_end}
     with global_then_local_main_first():
         dataset = with_prompts(dataset)
         options: dict[str, Any] = {"num_proc": processes} if isinstance(dataset, Dataset) else {}
@@ -62,12 +68,15 @@ def tokenize_pairs(
     return TokenizedPairs(usable, Counter(filter(None, flaws)), sum(is_cut[row] for row in rows))
 
 
-def _tokenize(batch: Batch, tokenizer: RowTokenizer, max_length: int | None, joined: bool) -> Batch:
+def _tokenize(batch: Batch, tokenizer: RowTokenizer, max_length: int | None, joined: bool, keep_end: bool) -> Batch:
     ids = [name for name in TOKEN_COLUMNS if joined and name in batch][:2]
     columns = [name for name in (*(ids or ["prompt", *SIDES]), *TEMPLATE_COLUMNS, *LABEL_COLUMNS) if name in batch]
     rows = rows_of({name: batch[name] for name in columns})
     if ids:
-        encoded: list[Tokens | None] = [_from_ids(row[ids[0]], row[ids[1]], tokenizer, max_length) for row in rows]
+        encoded: list[Tokens | Unusable] = [_from_ids(row[ids[0]], row[ids[1]], tokenizer, max_length) for row in rows]
+    elif keep_end:
+        ends = [row | {part: tokenizer.text_end(row[part], max_length) for part in ("prompt", *SIDES)} for row in rows]
+        encoded = tokenizer.encode_rows(ends, SIDES, None)
     else:
         encoded = tokenizer.encode_rows(rows, SIDES, max_length)
     results = [_columns(row, tokens, joined) for row, tokens in zip(rows, encoded, strict=True)]
@@ -80,11 +89,11 @@ def _from_ids(chosen: Any, rejected: Any, tokenizer: RowTokenizer, max_length: i
     return tokens if max_length is None else tokenizer.cut_tokens(tokens, max_length)
 
 
-def _columns(row: Row, tokens: Tokens | None, joined: bool) -> Row:
+def _columns(row: Row, tokens: Tokens | Unusable, joined: bool) -> Row:
     # A row that is to be dropped still needs tokens, so that its columns have a type.
-    prompt, (chosen, rejected), is_cut = tokens or Tokens([0], [[0], [0]])
-    if tokens is None:
-        flaw = NO_ROOM
+    prompt, (chosen, rejected), is_cut = Tokens([0], [[0], [0]]) if isinstance(tokens, Unusable) else tokens
+    if isinstance(tokens, Unusable):
+        flaw = tokens.reason
     elif chosen == rejected:
         were_equal = not is_cut or ("chosen" in row and row["chosen"] == row["rejected"])
         flaw = "identical replies" if were_equal else "identical after truncation"

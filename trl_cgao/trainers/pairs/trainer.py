@@ -7,6 +7,8 @@ from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from torch import Tensor
 
+from ...checks import InputError
+from ...data.load import describe_counts
 from ...data.rows import LABEL_COLUMNS
 from ...data.splits import prompt_hash
 from ...data.tokens import RowTokenizer
@@ -45,6 +47,8 @@ class PairTrainer(StakeholderTrainer):
         pairs, dropped, cut = tokenize_pairs(dataset, tokenizer, max_length, **options)
         self._note_unfit_rows(dataset_name, dropped, cut)
         if dataset_name == "train":
+            if isinstance(pairs, Dataset) and not len(pairs):
+                raise InputError(f"`train_dataset` has no usable row: dropped {describe_counts(dropped)}.")
             self.row_format = tokenizer.format_of(pairs)
             if isinstance(pairs, IterableDataset) and "prompt" in next(iter(pairs), {}):
                 pairs = pairs.map(lambda row: {PROMPT_HASH: prompt_hash(row)})

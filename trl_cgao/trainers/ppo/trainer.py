@@ -124,7 +124,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         args, mask, values = self.args, rollout["completion_mask"], rollout["old_values"]
         reference = self._references[self._mode]
         # Differences between prompts can be many times those within one, and would drown them until the critic knew.
-        means, units = reference.means(self._prompt_keys), reference.units(self._prompt_keys, self._rewards)
+        means, units = reference.means(self._prompt_keys), self._units
         gains = self._own_part((self._rewards - np.where(np.isnan(means), reference.centres, means)) / units)
         scores = torch.from_numpy(gains).to(values)
         last_tokens = rollout["completion_ids"].gather(1, mask.sum(dim=1, keepdim=True) - 1)

@@ -17,6 +17,8 @@ def load_for_reward_training(name: str, is_trainable: bool, **loading: Any) -> A
     if any(map(is_in_head, saved)):
         return load_classifier(name, is_trainable, **loading)
     adapter = PeftConfig.from_pretrained(name, **file_options(loading))
+    # A classifier has no use for the language model's output layer.
+    saved = {key: weight for key, weight in saved.items() if "lm_head" not in key.split(".")}
     adapter.task_type, adapter.inference_mode = None, False
     base, _ = load_classifier_base(name, adapter, ["LABEL_0"], **loading)
     for weight in head_layers(base)[-1].parameters():

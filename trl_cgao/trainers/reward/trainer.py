@@ -107,7 +107,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
         if dataset_name == "train":
             # Texts are always given an ending, so only rows that come as tokens can be unfinished.
             endings = {int(row[name][-1]) for row in islice(dataset, 1000) for name in TOKEN_COLUMNS if name in row}
-            self._knows_unfinished = len(endings) > 1
+            self._knows_unfinished, self._has_texts = len(endings) > 1, not endings
         return self._tokenize_pairs(dataset, dataset_name, tokenizer, args.max_length, joined=True, **options)
 
     def compute_loss(
@@ -171,7 +171,7 @@ class CGAORewardTrainer(PairTrainer, RewardTrainer):
             self.args.max_length,
             padding,
             self._knows_unfinished,
-            self.row_format.style,
+            self.row_format.style if self._has_texts else self.args.style,
         )
         self.model.config.cgao_heads = dataclasses.asdict(heads)
 
