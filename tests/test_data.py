@@ -294,3 +294,15 @@ def test_a_header_is_found_below_a_title_with_a_comma_and_skipped_where_it_recur
 def test_a_space_is_part_of_a_reply_unless_it_follows_every_delimiter(save):
     for text, reply in (('p, "c, d", r, a', "c, d"), ("p, c, r,a", " c")):
         assert load_preferences(save("a.csv", f"prompt, chosen, rejected, stakeholder\n{text}\n"))["chosen"] == [reply]
+
+
+def test_a_folder_neither_merges_stakeholders_nor_counts_a_table_twice(save):
+    row = {"prompt": "p", "chosen": "c", "rejected": "r"}
+    shards = [save(f"shards/part-{number}.jsonl", [row]) for number in range(2)][0].parent
+    teams = [save(f"teams/{name}.jsonl", [row]) for name in ("legal", "support")][0].parent
+    assert len(load_preferences(shards)) == len(load_preferences(teams, stakeholder="all")) == 2
+    with pytest.raises(ValueError, match="No stakeholder is named in .*legal.jsonl.*support.jsonl"):
+        load_preferences(teams)
+    save("shards/part-0.csv", table([row]))
+    with pytest.raises(ValueError, match="'part-0' in several formats"):
+        load_preferences(shards)

@@ -208,3 +208,10 @@ def test_reward_training_keeps_the_biases_that_it_trained(tied_llama, tmp_path):
     adapter = lora(task_type="SEQ_CLS", bias="all")
     trainer = trained(build("Reward", tied_llama, labelled_pairs(32), tmp_path, peft=adapter, **ADAM))
     torch.testing.assert_close(logits(RewardModel(tmp_path).model), logits(trainer.model))
+
+
+def test_trained_biases_are_not_taken_for_the_references(tied_llama, tmp_path):
+    reference = {"ref_model": transformers.AutoModelForCausalLM.from_pretrained(tied_llama)}
+    options = ADAM | {"peft": lora(bias="all"), "trainer_options": reference}
+    trainer = trained(build("DPO", tied_llama, random_pairs(32), tmp_path, **options))
+    assert gain_in_evaluate(tmp_path) == pytest.approx(trainer.evaluate(HELD_OUT)["eval_cgao/gain/default"], abs=1e-5)

@@ -181,6 +181,9 @@ def test_one_failure_of_a_nearly_constant_reward_is_no_huge_loss():
     assert np.abs(pulls).max() < 10
     measured = reward_fairness(rewards, baseline, {"safe": 1.0}, [None] * 16, seed=0)
     assert measured["stakeholders"]["safe"]["gain"]["value"] == pytest.approx(-10 / 64, abs=1e-3)
+    # A rollout in which all fail counts for 10 beyond the running gain.
+    failures = np.zeros((4, 1))
+    assert 1 / reference.units(keys[:4], failures, gains_so_far=np.array([2.0])) == pytest.approx([12], abs=1e-3)
     # A change in all replies is no outlier, however large.
     counts, gains, *_ = reference.measure(keys, baseline.reshape(-1, 1) + 50 * reference.scales, 4, np.zeros(1))
     assert gains / counts == pytest.approx([50])

@@ -81,6 +81,12 @@ def test_a_reward_that_returns_no_scores_is_named_before_the_first_step(tiny_neo
         evaluate(tiny_neo, HELD_OUT, stakeholders, reference=tiny_neo, max_new_tokens=2)
 
 
+def test_a_reward_that_cannot_take_its_arguments_is_told_what_they_are(tiny_neo, tmp_path):
+    trainer = grpo(tiny_neo, tmp_path, [Stakeholder("odd", reward=lambda completions, solution, **_: solution)])
+    with pytest.raises(ValueError, match="'odd' cannot be called: .*'solution'.*given .'answer'"):
+        trainer.train()
+
+
 def silent(prompts, **_):
     return [None] * len(prompts)
 

@@ -9,7 +9,19 @@ import pytest
 import torch
 from datasets import Dataset
 from safetensors.numpy import load_file
-from tiny import ADAM, any_trainer, build, labelled_pairs, logged, lora, online_trainer, share_of, trainable
+from tiny import (
+    ADAM,
+    any_trainer,
+    build,
+    labelled_pairs,
+    logged,
+    lora,
+    online_trainer,
+    save_tiny_model,
+    share_of,
+    trainable,
+)
+from transformers import TrainerCallback
 
 from trl_cgao import evaluate
 from trl_cgao.checkpoints import last_whole_checkpoint
@@ -232,3 +244,57 @@ def test_control_characters_in_a_record_do_not_reach_the_terminal(command, tmp_p
     capsys.readouterr()
     main(["report", str(file.parent)])
     assert "of a\\x1b[2J\\x9b\\r look random" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("peft", [True, False])
+def test_resuming_refuses_another_base_model_but_not_a_moved_one(tiny_neo, tmp_path, peft):
+    any_trainer("DPO", tiny_neo, tmp_path / "run", peft=peft, **SAVING).train()
+    moved = save_tiny_model(tmp_path / "moved", "gpt_neo")
+    options = SAVING | {"peft": peft, "max_steps": 3}
+    other = save_tiny_model(tmp_path / "other", "gpt_neo", initializer_range=0.02)
+    with pytest.raises(ValueError, match="trained from another model"):
+        any_trainer("DPO", other, tmp_path / "run", **options).train(True)
+    resumed = any_trainer("DPO", moved, tmp_path / "run", model_init_kwargs={"dtype": "bfloat16"}, **options)
+    assert resumed.train(True).global_step == 3
+
+
+@pytest.mark.parametrize("change", [{"offset": 1000}, {"length": 64}], ids=str)
+def test_a_resumed_run_compares_with_the_reference_under_its_own_reward_and_sampling(tiny_neo, tmp_path, change):
+    def train(steps, offset=0, length=8):
+        def size(completion_ids, **_):
+            return [offset + sum(ids) / 1000 for ids in completion_ids]
+
+        options = SAVING | {"learning_rate": 0.0, "max_steps": steps, "length": length, "save_steps": 8}
+        trainer = online_trainer("GRPO", tiny_neo, tmp_path, [size], ["a", "b"], **options)
+        trainer.train(steps > 8)
+        return logged(trainer, "cgao/gain/size")[-1]
+
+    train(8)
+    assert abs(train(16, **change)) < 1
+
+
+def test_the_best_checkpoint_under_other_entitlements_is_forgotten(tiny_neo, tmp_path):
+    def train(steps, claims):
+        options = SAVING | {"eval_strategy": "steps", "eval_steps": 1, "early_stopping_patience": 2, "max_steps": steps}
+        # By this measure the earliest evaluation that counts is the best.
+        options |= {"metric_for_best_model": "epoch", "greater_is_better": False}
+        options |= {"trainer_options": {"eval_dataset": Dataset.from_list(ROWS[:4])}, "stakeholders": claims}
+        trainer = any_trainer("DPO", tiny_neo, tmp_path, **options)
+        trainer.add_callback(EpochAsMetric)
+        trainer.train(steps > 2)
+        return trainer.state.best_global_step, trainer.state.global_step
+
+    class EpochAsMetric(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            state.log_history[-1]["eval_epoch"] = logs["eval_epoch"] = state.epoch
+
+    assert train(2, {"a": 9, "b": 1, "c": 1}) == (1, 2)
+    # It resumes from the only checkpoint, that of step 1.
+    assert train(9, {"a": 1, "b": 9, "c": 1}) == (2, 4)
+
+
+def test_a_model_that_goes_straight_on_to_another_trainer_keeps_its_history(tiny_neo, tmp_path):
+    (first := build("DPO", tiny_neo, ROWS[:8], tmp_path)).train()
+    (second := build("DPO", first.model, ROWS[8:16], tmp_path, peft=False)).train()
+    second.save_model()
+    assert evaluate(tmp_path, Dataset.from_list(ROWS[:20]), max_prompts=0)["models"][0]["pairs"]["prompts"] == 4

@@ -288,3 +288,27 @@ def test_a_judge_reads_tool_calls(instruct, tmp_path):
     assert text.count('"tide"') == 2
     assert "Tool: High" in text
     assert text.endswith("</think>\n\n")
+
+
+def test_rows_that_the_template_cannot_write_are_dropped_and_counted(instruct, tmp_path):
+    call = assistant("") | {"tool_calls": [{"type": "function", "function": {"name": "tide", "arguments": {}}}]}
+    good = {"prompt": [user("Tide?")], "chosen": [assistant("High")], "rejected": [assistant("No")]}
+    rows = [good, good | {"chosen": [call]}, good | {"prompt": [user("Hello"), user("Tide?")]}]
+
+    def dropped(template):
+        tokenizer = {"processing_class": chat_tokenizer(template)}
+        data = Dataset.from_list(rows, on_mixed_types="use_json")
+        return build("DPO", instruct, data, tmp_path, trainer_options=tokenizer).dropped_rows
+
+    assert dropped("qwen2_5") == {}
+    left_out, refused = dropped("gemma")["train"]
+    assert left_out == "tool calls, which the chat template leaves out"
+    assert refused.startswith("refused by the chat template: Conversation roles must alternate")
+
+
+def test_a_text_in_parts_is_cut_like_any_other():
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}[{% for p in m.content %}{{ p.text }}{% endfor %}]{% endfor %}"
+    prompt = [user([{"type": "text", "text": "a" * 50}, {"type": "text", "text": "bcd"}])]
+    (tokens,) = RowTokenizer(tokenizer).encode_rows([{"prompt": prompt}], [], 7)
+    assert tokenizer.decode(tokens.prompt) == "[aabcd]"

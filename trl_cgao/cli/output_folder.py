@@ -99,7 +99,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 def protect_earlier_run(output_dir: str | Path) -> None:
     if holds_model(output_dir):
-        raise ValueError(f"{output_dir} already holds a trained model. Delete it, or choose another `--output_dir`.")
+        raise ValueError(
+            f"{output_dir} already holds a trained model. Choose another `--output_dir`, "
+            "or train it further with `--resume_from_checkpoint true`."
+        )
     if last := last_whole_checkpoint(output_dir):
         raise ValueError(
             f"{output_dir} holds an unfinished run that this command would not repeat exactly. "

@@ -2,7 +2,9 @@
 
 import pkgutil
 import runpy
+import sys
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ..checks import check_keys
@@ -56,6 +58,13 @@ def _reward(name: str, settings: dict[str, Any], other_keys: list[str]) -> Any:
 def _find_function(address: str) -> Any:
     file, _, name = address.rpartition(":")
     try:
-        return runpy.run_path(file)[name] if file.endswith(".py") else pkgutil.resolve_name(address)
-    except (ImportError, AttributeError, KeyError) as error:
-        raise ValueError(f"`function` must be `file.py:name` or `module:name`, got {address!r}: {error!r}.") from error
+        if not file.endswith(".py"):
+            return pkgutil.resolve_name(address)
+        # As for a script, so that it can import the modules beside it.
+        sys.path.append(str(Path(file).resolve().parent))
+        return runpy.run_path(file)[name]
+    except (ImportError, AttributeError, KeyError, SyntaxError) as error:
+        cause = f"the file has no `{name}`" if error.args == (name,) else repr(error)
+        raise ValueError(
+            f"The `function` {address!r}, as `file.py:name` or `module:name`, does not load: {cause}."
+        ) from error

@@ -1,10 +1,14 @@
 """Which files of a folder are read. Whatever might be data is read, held out by its name, or refused."""
 
+import logging
 import re
+from collections import Counter
 from pathlib import Path
 
 from .files import FORMATS, is_data_file
 from .published import HH_WITHOUT_PAIRS, hh_stakeholder
+
+logger = logging.getLogger(__name__)
 
 _SPLIT_WORDS = {"test": "test"} | dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
 # What operating systems, Python and Excel leave in a folder, mostly unseen.
@@ -28,7 +32,12 @@ def data_files(path: Path, split: str) -> list[Path]:
             "Move those away or convert them, or give each file or subfolder to read as a source of its own."
         )
     selected = [file for part in hh_parts for file in data_files(part, split)]
-    selected += [file for file in files if split == "all" or split == _split_of(file)]
+    own = [file for file in files if split == "all" or split == _split_of(file)]
+    if copies := [name for name, count in Counter(map(_stem, own)).items() if count > 1]:
+        raise ValueError(f"{path} holds {copies[0]!r} in several formats. Keep one, or its rows would count twice.")
+    if split == "train" and (held_out := [file.name for file in files if file not in own]):
+        logger.warning("%s: left out %s, which are named as test or validation data.", path, held_out)
+    selected += own
     if not selected:
         held = sorted(entry.name for entry in path.iterdir())
         raise ValueError(f"{path} holds no data file for the split {split!r}. It holds {held}.")
@@ -43,10 +52,22 @@ def _may_hold_data(entry: Path) -> bool:
     return is_data_file(entry) or not (_DOCUMENT.search(entry.name) or entry.stat().st_size == 0)
 
 
+def subject_of(file: str) -> tuple[str, ...]:
+    """The words of a file's name that say neither its split nor its shard."""
+    return tuple(word for word in _words_of(Path(file)) if word not in (*_SPLIT_WORDS, "train"))
+
+
+def _stem(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).stem
+
+
+def _words_of(file: Path) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"-\d+-of-\d+.*", "", _stem(file)))
+
+
 def _split_of(file: Path) -> str:
     """From the last word of the name, as in `pairs_test.csv` and `test-00000-of-00002.parquet`."""
-    stem = Path(file.name.lower().removesuffix(".gz")).stem
-    *others, last = re.findall("[a-z]+", re.sub(r"-\d+-of-\d+.*", "", stem)) or [""]
+    *others, last = _words_of(file) or [""]
     if last not in _SPLIT_WORDS and _SPLIT_WORDS.keys() & others:
         raise ValueError(
             f"The name of {file} leaves open whether it is held-out data. Rename it, or set `split` to `all`."

@@ -12,6 +12,7 @@ import datasets
 from ..limits import check_stakeholder_count
 from .arrow import exact_dataset
 from .columns import Columns
+from .folders import subject_of
 from .names import names_in, spell_alike
 from .ratings import rated_pairs
 from .reading import TableReader
@@ -66,9 +67,11 @@ def read_preferences(
         raise ValueError(f"`stakeholder` must be a name, got {stakeholder!r}.")
     rows: list[Row] = []
     dropped, unread = Counter[str](), dict[str, None]()
+    files_by_subject = {}
     for table in tables(source, columns, style, split, data_root, group_column, ignore_columns, sheet):
         reader = TableReader(table, is_named=stakeholder is not None)
         rows += _usable_pairs(table, reader, dropped)
+        files_by_subject[subject_of(table.name)] = table.name
         reader.check_most_have_prompts()
         if not table.is_published:
             unread |= reader.unread
@@ -86,6 +89,11 @@ def read_preferences(
         raise ValueError(f"`stakeholder` names a source's only stakeholder, but {source} has {names}.")
     if len(names) > 1 and DEFAULT_STAKEHOLDER in names:
         raise ValueError(f"Some rows of {source} name no stakeholder, while others do: {names}.")
+    if names == [DEFAULT_STAKEHOLDER] and stakeholder is None and len(files_by_subject) > 1:
+        raise ValueError(
+            f"No stakeholder is named in {list(files_by_subject.values())}. If each file is one stakeholder's, list "
+            "them as sources with a `stakeholder` each. If all are the same one's, give the folder a `stakeholder`."
+        )
     if stakeholder is not None:
         for row in rows:
             row["preferences"] = {name_in(stakeholder): row["preferences"][names[0]]}

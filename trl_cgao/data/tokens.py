@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -129,9 +130,13 @@ class RowTokenizer:
     def encode_chat(self, chat: Chat, row: Row, **flags: bool) -> list[int]:
         """With the `row`'s tools and template options, and `flags` such as `add_generation_prompt`."""
         if self.processor.chat_template is None:
-            raise InputError("The rows are lists of messages, and the tokenizer has no chat template. Set `style`.")
+            raise InputError(
+                "The rows are messages, and the tokenizer has no chat template. Set `style` to `dialogue`."
+            )
         tools = json.loads(tools) if isinstance(tools := row.get("tools"), str) and tools else tools
         options = {"tools": tools or None, **self.template_options, **(row.get("chat_template_kwargs") or {}), **flags}
+        if options["tools"] and "tools" not in str(self.processor.chat_template):
+            warnings.warn("The chat template does not show the rows' `tools` to the model.", stacklevel=1)
         if isinstance(self.processor, ProcessorMixin):
             chat = prepare_multimodal_messages(chat)
         return self.processor.apply_chat_template([chat], tokenize=True, return_dict=True, **options)["input_ids"][0]
@@ -200,10 +205,24 @@ class RowTokenizer:
 
     def _try_chat_row(self, row: Row, sides: Sequence[str], max_length: int | None) -> Tokens | Unusable:
         try:
+            if self._loses_tool_calls(row, sides, max_length):
+                return Unusable("tool calls, which the chat template leaves out")
             return self._encode_chat_row(row, sides, max_length) or Unusable(NO_ROOM)
-        except TemplateError as error:
-            # Some take no system message, or no two turns in a row from one speaker.
+        except (TemplateError, TypeError) as error:
+            # Some take no system message, no two turns in a row from one speaker, or no turn without text.
             return Unusable(f"refused by the chat template: {error}")
+
+    def _loses_tool_calls(self, row: Row, sides: Sequence[str], max_length: int | None) -> bool:
+        """A template that does not know of them writes an empty turn, and the model would learn to give that."""
+        for chat in [row["prompt"] + row[side] for side in sides] or [row["prompt"]]:
+            if any(turn.get("tool_calls") for turn in chat):
+                chat = self.text_end(chat, max_length)
+                without = [
+                    {"content": ""} | {k: v for k, v in turn.items() if v and k != "tool_calls"} for turn in chat
+                ]
+                if self.encode_chat(chat, row) == self.encode_chat(without, row):
+                    return True
+        return False
 
     def _encode_chat_row(self, row: Row, sides: Sequence[str], max_length: int | None) -> Tokens | None:
         replies = [text_start(row[side], max_length) for side in sides]
@@ -259,7 +278,9 @@ def log_unfit(name: str, dropped: Mapping[str, int], cut: int) -> None:
     if dropped:
         logger.warning("Dropped from the %s data: %s.", name, describe_counts(dropped))
     if cut:
-        logger.warning("Rows of the %s data that are cut to fit the length limit: %d.", name, cut)
+        logger.warning(
+            "Rows of the %s data that are cut to fit: %d. To keep them whole, raise the length limit.", name, cut
+        )
 
 
 def rows_of(batch: Mapping[str, list]) -> list[Row]:

@@ -21,7 +21,7 @@ class Remedies(NamedTuple):
 
 
 IN_A_FILE = Remedies(
-    "rename it `{role}` or name it in `columns`, as in `columns: {{{role}: {column}}}`",
+    "rename it `{role}` or name it in `columns`, as in `--data '{{source: SOURCE, columns: {{{role}: {column}}}}}'`",
     "leave it out with `ignore_columns: {columns}`",
 )
 IN_A_DATASET = Remedies(
@@ -64,7 +64,8 @@ def check_stakeholder_is_not_unread(unread: Mapping[str, Any]) -> None:
     if not all(map(is_empty, unread.values())):
         raise ValueError(
             f"No stakeholder is named, and nothing reads {quoted(unread)}. If that holds the stakeholders or their "
-            "labels, name it in `columns`, as in `columns: {stakeholder: COLUMN}`. If all rows are one stakeholder's, "
+            "labels, name it in `columns`, as in `--data '{source: SOURCE, columns: {stakeholder: COLUMN}}'`. "
+            "If all rows are one stakeholder's, "
             'give it any name: `load_preferences(source, stakeholder="everyone")` in Python, or '
             "`--data '{source: SOURCE, stakeholder: everyone}'` in a command."
         )

@@ -89,7 +89,7 @@ class Evaluation:
         if not models or len(set(models)) < len(models):
             raise ValueError(f"Name at least one model, and each once, got {models}.")
         if dataset is None and (stakeholders is not None or reward_model is not None or not options.benchmarks):
-            raise ValueError("There is no held-out data. Without any, only `benchmarks` can be measured.")
+            raise ValueError("There is no held-out data (`--data`). Without any, only `benchmarks` can be measured.")
         for name in [*models, *filter(None, [options.reference])]:
             check_language_model(name, trust_remote_code=options.trust_remote_code)
         runs = list(filter(None, map(run_of, models)))
@@ -213,9 +213,11 @@ def _held_out(dataset: Dataset, models: list[str]) -> Dataset:
         raise ValueError(f"The data must have a column `prompt`, got {dataset.column_names}.")
     unseen = without_prompts(dataset, SeenPrompts.of(models).all)
     if not len(unseen):
-        raise ValueError("The data has no held-out prompt: it is empty, or each one was trained on.")
+        raise ValueError("The data has no held-out prompt: it is empty, or training has seen each one.")
     if len(unseen) < len(dataset):
-        logger.warning("Using %d of %d rows. The others have prompts that were trained on.", len(unseen), len(dataset))
+        logger.warning(
+            "Using %d of %d rows. The others have prompts that training has seen.", len(unseen), len(dataset)
+        )
     return unseen
 
 

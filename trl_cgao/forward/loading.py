@@ -1,6 +1,7 @@
 """Loading a model, whole or as an adapter, as it was trained. A weight that is missing or unused is an error."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -31,6 +32,8 @@ def task_of(name: str, **loading: Any) -> str:
 def check_language_model(name: str, **loading: Any) -> Any:
     """Finds what `load_language_model` would refuse, without loading weights. Returns an adapter's config."""
     if not is_adapter(name, **loading):
+        if Path(name).is_dir() and not Path(name, "config.json").exists():
+            raise InputError(f"{name} holds no model. If its run is unfinished, name one of its checkpoints.")
         if "ForSequenceClassification" in str(_config_of(name, loading).architectures):
             raise InputError(f"{name} is a classifier, not a language model.")
         return None
@@ -126,7 +129,10 @@ def _classes_for(name: str, loading: dict[str, Any]) -> list[Any]:
 
 def _config_of(name: str, loading: dict[str, Any]) -> Any:
     trust = loading.get("trust_remote_code", False)
-    return AutoConfig.from_pretrained(name, trust_remote_code=trust, **file_options(loading))
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust, **file_options(loading))
+    except OSError as error:
+        raise OSError(f"{name} is no folder with a model, and could not be had from the hub: {error}") from error
 
 
 def _base_loading(adapter: Any, loading: dict[str, Any]) -> dict[str, Any]:

@@ -56,6 +56,7 @@ def call_rewards(
     """
     results = []
     for name, function in zip(names, functions, strict=True):
+        _check_signature(name, function, arguments)
         with nullcontext() if inspect.iscoroutinefunction(function) else timed(name):
             results.append(function(**arguments))
 
@@ -87,6 +88,14 @@ def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="trl_cgao rewards", daemon=True).start()
     return loop
+
+
+def _check_signature(name: str, function: Callable, arguments: dict[str, Any]) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(**arguments)
+    except TypeError as error:
+        advice = f"It is given {sorted(arguments)}, and needs `**kwargs` for those that it does not use."
+        raise InputError(f"The reward of {name!r} cannot be called: {error}. {advice}") from None
 
 
 def _as_scores(name: str, result: Any, replies: int) -> list[float]:

@@ -79,9 +79,12 @@ class RecordingTrainer(Trainer):
         return output
 
     def _report_on_training(self) -> None:
+        folder = self.args.output_dir
         # The record beside a model describes that model, until `save_model` replaces both.
-        if self.args.save_strategy != "no" and not holds_model(self.args.output_dir):
+        if self.args.save_strategy != "no" and not holds_model(folder):
             self.save_record()
+        if holds_model(folder) and self.reports and self.is_world_process_zero():
+            logger.warning("%s holds an earlier model and its report until you call `save_model()`.", folder)
         if self.is_world_process_zero() and self.reports:
             for finding in findings(Result("", self.record())):
                 if finding.is_alarming:

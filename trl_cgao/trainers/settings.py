@@ -50,16 +50,19 @@ def data_settings(train_dataset: Any) -> Settings:
 
 
 def weight_settings(model: Any) -> Settings:
-    """Tells pretrained models apart by the signs of some weights, which no choice of precision or folder changes."""
+    """Tells pretrained models apart by some of their weights, coarsely enough that precision makes no difference."""
     matrices = [
         (name, weight)
         for name, weight in model.named_parameters()
         if type(weight) is nn.Parameter and weight.dim() == 2 and not weight.is_meta
         if not (_NOT_PRETRAINED.search(name) or is_in_head(name))
     ]
+    samples = {
+        name: weight.detach().flatten()[:_SAMPLED_WEIGHTS].float() for name, weight in matrices[-_SAMPLED_MATRICES:]
+    }
     return {
-        BASE_WEIGHT + name: digest(weight.flatten()[:_SAMPLED_WEIGHTS].signbit().tolist())
-        for name, weight in matrices[-_SAMPLED_MATRICES:]
+        BASE_WEIGHT + name: digest([own.signbit().tolist(), own.norm().log2().round().item()])
+        for name, own in samples.items()
     }
 
 
