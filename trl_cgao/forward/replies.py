@@ -42,7 +42,8 @@ def reply_logits(
     packing = Packing.from_padded(ids, all_but_last(mask), group_equal(prompts.where(in_prompt, -1).tolist()))
     _, states = with_label_states(base_of(model), model, lambda own: own, packing=packing, labels=labels)
     head = model.get_output_embeddings()
-    return head(states[:, -replies.size(1) :].to(head.weight)).to(replies.device)
+    # On a strided input, torch would copy the output layer for each row.
+    return head(states[:, -replies.size(1) :].contiguous().to(head.weight)).to(replies.device)
 
 
 def generate_replies(model: Any, prompts: list[list[int]], config: Any) -> list[list[int]]:

@@ -37,12 +37,14 @@ def sampler_log_probs(
         sequences: (B, · + T) the prompts and replies as the sampler saw them.
         steps: The `sampler_steps`, which include the `temperature`.
     """
-    start, log_probs = sequences.size(1) - logits.size(1), []
+    # Made first, since small results between the large temporaries would keep their memory from being reused.
+    log_probs = logits.new_empty(2, *logits.shape[:2], dtype=torch.float)
+    start = sequences.size(1) - logits.size(1)
     for step in range(logits.size(1)):
         both = torch.stack([logits[:, step], reference_logits[:, step]]).float()
-        token = sequences[:, start + step, None]
-        shift = steps(sequences[:, : start + step], both[0].clone()) - both[0] / temperature
+        token, sampled = sequences[:, start + step, None], steps(sequences[:, : start + step], both[0].clone())
+        shift = sampled.sub_(both.div_(temperature)[0])
         # A token at the edge of the top k can round the other way here than it did when it was drawn.
         shift.scatter_(1, token, shift.gather(1, token).nan_to_num(neginf=0))
-        log_probs.append((both / temperature + shift).log_softmax(dim=2).gather(2, token.expand(2, -1, -1)))
-    return torch.cat(log_probs, dim=2)
+        log_probs[:, :, step] = both.add_(shift).log_softmax(dim=2).gather(2, token.expand(2, -1, -1))[..., 0]
+    return log_probs
