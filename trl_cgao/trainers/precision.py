@@ -1,13 +1,13 @@
 """Training in float32 where the default half precision is too coarse for the model."""
 
-import logging
 from typing import Any
 
 from accelerate.utils import gather_object
+from transformers.utils import logging
 
 from ..forward import rounds_too_coarsely
 
-logger = logging.getLogger(__name__)
+logger = logging.get_logger(__name__)
 
 
 def settle_precision(trainer: Any) -> str:
@@ -26,7 +26,10 @@ def settle_precision(trainer: Any) -> str:
     if not trainer.args.precision_is_default or getattr(trainer.model, "is_quantized", False):
         logger.warning("Half precision rounds this model's outputs so coarsely that losses and gains will be noise.")
         return "coarse"
-    logger.warning("Half precision rounds this model's outputs too coarsely, so it trains in float32 (`bf16=False`).")
+    # A command builds its trainer again after this.
+    logger.warning_once(
+        "Half precision rounds this model's outputs too coarsely, so it trains in float32 (`bf16=False`)."
+    )
     trainer.args.bf16 = trainer.accelerator.native_amp = False
     trainer.model.float()
     if (reference := getattr(trainer, "ref_model", None)) is not None:
