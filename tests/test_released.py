@@ -1,5 +1,6 @@
 import json
 import zipfile
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file
 from transformers import TrainerCallback
 
 from trl_cgao import write_report
+from trl_cgao.rewards.heads import Heads
 
 
 @pytest.mark.parametrize(
@@ -29,3 +31,6 @@ def test_released_checkpoints_resume_whole_and_their_records_are_read(tiny_neo, 
         np.testing.assert_array_equal(restored[name], value)
     (result,) = write_report([checkpoint], tmp_path / "report.html")
     assert result.run == json.loads((checkpoint / "cgao_run.json").read_text())
+    if method == "Reward":
+        saved = json.loads((checkpoint / "cgao_reward.json").read_text())
+        assert asdict(Heads.load(str(checkpoint))) | {"format_version": 1} == saved | {"style": None}

@@ -135,11 +135,11 @@ def check_same_adapter(model: Any, checkpoint: str) -> None:
 
 
 def _settings_of(adapter: Any) -> dict[str, Any]:
-    """In a form that saving and loading do not change."""
-    return {
-        name: sorted(str(list(item) if isinstance(item, tuple) else item) for item in value) or None
-        if isinstance(value, set | list | tuple)
-        else value or None
-        for name, value in asdict(adapter).items()
-        if name not in _NO_BEARING_ON_THE_WEIGHTS and "dropout" not in name
-    }
+    settings = asdict(adapter)
+    relevant = (name for name in settings if name not in _NO_BEARING_ON_THE_WEIGHTS and "dropout" not in name)
+    return {name: _comparable(settings[name]) or None for name in relevant}
+
+
+def _comparable(value: Any) -> Any:
+    """Saving turns sets and tuples into lists, in any order."""
+    return sorted(map(_comparable, value), key=str) if isinstance(value, set | list | tuple) else value

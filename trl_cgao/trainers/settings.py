@@ -51,11 +51,14 @@ def data_settings(train_dataset: Any) -> Settings:
 
 def weight_settings(model: Any) -> Settings:
     """Tells pretrained models apart by some of their weights, coarsely enough that precision makes no difference."""
+    adapter = getattr(model, "peft_config", {}).get("default")
+    # These subtract a factorisation from the layers that they adapt, which each machine rounds in its own way.
+    has_residuals = getattr(adapter, "init_lora_weights", None) in ("pissa", "olora")
     matrices = [
         (name, weight)
         for name, weight in model.named_parameters()
         if type(weight) is nn.Parameter and weight.dim() == 2 and not weight.is_meta
-        if not (_NOT_PRETRAINED.search(name) or is_in_head(name))
+        if not (_NOT_PRETRAINED.search(name) or is_in_head(name) or (has_residuals and ".base_layer." in name))
     ]
     samples = {
         name: weight.detach().flatten()[:_SAMPLED_WEIGHTS].float() for name, weight in matrices[-_SAMPLED_MATRICES:]
