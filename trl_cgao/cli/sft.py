@@ -5,11 +5,9 @@ from statistics import fmean
 
 from trl import SFTConfig
 
-from ..checks import check_choice
 from ..data.load import as_table
-from ..data.rows import Row, labels_of
-from ..data.styles import STYLES
-from ..data.tokens import TEMPLATE_COLUMNS
+from ..data.rows import TEMPLATE_COLUMNS, Row, labels_of
+from ..data.styles import check_style_option
 from ..trainers.config import StyleOption, pick_hardware
 from ..trainers.sft import CarefulSFTTrainer
 from .data_options import DataOptions
@@ -24,7 +22,7 @@ from .training import Job, build_trainer
 class SFTOptions(StyleOption, SFTConfig):
     def __post_init__(self) -> None:
         pick_hardware(self)
-        check_choice("style", self.style or "plain", STYLES)
+        check_style_option(self.style)
         super().__post_init__()
 
 

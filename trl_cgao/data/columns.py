@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 from ..names import clean_name, folded
 from .cells import Cells
-from .rows import Row, Text, is_empty, labels_of, name_in, probability, separate_prompt
-
-TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+from .rows import TEMPLATE_COLUMNS, Row, Text, is_empty, labels_of, name_in, probability, separate_prompt
 
 
 class RatedReply(NamedTuple):
@@ -76,7 +74,7 @@ class Columns:
             if not isinstance(value, kind):
                 rule = "a column's name" if kind is str else "a mapping from stakeholders to columns"
                 raise ValueError(f"`{option.name}` must be {rule}, got {value!r}.")
-        names = [*self.probabilities, *self.winners, *self.scores, *self.ratings]
+        names = self._label_owners
         if odd := [name for name in names if not isinstance(name, str) or not clean_name(name)]:
             raise ValueError(f"A stakeholder's name must be text, got {odd[0]!r}. Put it in quotes.")
         if any(isinstance(pair, str) or len(pair) != 2 for pair in self.scores.values()):
@@ -156,6 +154,10 @@ class Columns:
         return ["stakeholder"] * (self.stakeholder not in cells) + ["preferences"] * (not self._label_columns)
 
     @cached_property
+    def _label_owners(self) -> list[str]:
+        return [*self.probabilities, *self.winners, *self.scores, *self.ratings]
+
+    @cached_property
     def _label_columns(self) -> list[str]:
         scores = [column for pair in self.scores.values() for column in pair]
         return [*self.probabilities.values(), *self.winners.values(), *scores, *self.ratings.values()]
@@ -164,7 +166,7 @@ class Columns:
         """The stakeholder that a record names beside a column of labels, or "" if the table has no such names."""
         if not self._present("stakeholder", cells):
             return ""
-        if len(names := [*self.probabilities, *self.winners, *self.scores, *self.ratings]) > 1:
+        if len(names := self._label_owners) > 1:
             raise ValueError(
                 f"The labels could belong to the stakeholder in the column `{self.stakeholder}`, or to {names}. For "
                 "the first, give only one entry of labels in `columns`. For the second, leave the column out with "

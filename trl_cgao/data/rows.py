@@ -18,6 +18,10 @@ Records = Iterator[tuple[str, Any]]
 
 DEFAULT_STAKEHOLDER = "default"
 LABEL_COLUMNS = ["stakeholder", "preferences"]
+# The columns of a row that go to the chat template.
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+# How the names of the columns end in which TRL keeps tokens and log-probabilities.
+TRL_COLUMN_ENDINGS = ("_ids", "_logps")
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
 _WORDS_FOR_NUMBERS = {"true": 1.0, "false": 0.0, "": None, "na": None, "n/a": None, "null": None, "none": None}
 

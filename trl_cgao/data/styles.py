@@ -4,11 +4,17 @@ import json
 import re
 from collections.abc import Iterable
 
+from ..checks import check_choice
 from .rows import ASSISTANT, HUMAN, Row, Text
 
 STYLES = ("plain", "dialogue", "chat")
 _ROLES = {HUMAN: "user", ASSISTANT: "assistant", "\n\nSystem:": "system"}
 _MARKERS = {role: marker for marker, role in _ROLES.items()}
+
+
+def check_style_option(style: str | None) -> None:
+    """A config's `style` may be left unset."""
+    check_choice("style", style or "plain", STYLES)
 
 
 def restyle(row: Row, style: str) -> Row:

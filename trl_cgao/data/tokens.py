@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from jinja2 import TemplateError
 from transformers import ProcessorMixin
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, parse_response
@@ -26,8 +26,6 @@ from .truncation import Chat, bare_chat, cut_chat, map_texts, room_for_prompt, t
 
 logger = logging.getLogger(__name__)
 
-# The columns of a row that go to the chat template.
-TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
 # How many rows to tokenise in one call.
 ROWS_AT_ONCE = 256
 # Why a row can have no tokens within a limit.
@@ -50,6 +48,14 @@ class Unusable(NamedTuple):
     """Stands in for the tokens of a row that can have none."""
 
     reason: str
+
+
+class UsableRows(NamedTuple):
+    """The usable rows, the dropped ones counted by reason, and how many were cut. A stream's are not counted."""
+
+    rows: Dataset | IterableDataset
+    dropped: Counter[str]
+    cut: int
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 
-from ..checks import check_choice, check_range, option
-from ..data.styles import STYLES
+from ..checks import check_range, option
+from ..data.styles import check_style_option
 
 
 @dataclass
@@ -34,7 +34,7 @@ class EvaluationOptions:
     trust_remote_code: bool = option(False, "Run code that comes with a model.")
 
     def __post_init__(self) -> None:
-        check_choice("style", self.style or "plain", STYLES)
+        check_style_option(self.style)
         for name in ("beta", "temperature", "max_prompt_length"):
             if (value := getattr(self, name)) is not None:
                 check_range(name, value, above=True)

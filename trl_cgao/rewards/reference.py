@@ -98,10 +98,12 @@ class ReferenceRewards:
         """
         units = self.units(keys, rewards) if units is None else units
         gains = (rewards - self.means(keys)) / units
-        # A lone reply has no group, so its baseline is the reference's mean plus the rollout's mean gain.
-        size, values = (len(gains), gains) if group_size == 1 else (group_size, rewards)
         # Subtracting one member first leaves exact zeros, not rounding error, where all rewards are equal.
-        grouped = without_offsets(values, size).reshape(-1, size, gains.shape[1]) / (1 if group_size == 1 else units)
+        if group_size == 1:
+            # A lone reply has no group, so its baseline is the reference's mean plus the rollout's mean gain.
+            grouped = without_offsets(gains, len(gains))[None]
+        else:
+            grouped = without_offsets(rewards, group_size).reshape(-1, group_size, gains.shape[1]) / units
         pulls = np.nan_to_num(grouped - _mean(grouped, axis=1)).reshape(gains.shape)
         counts = (~np.isnan(gains)).sum(axis=0)
         clues = sum_clues(np.where(np.eye(len(counts), dtype=bool), gains[:, None], pulls[:, None] * pulls[..., None]))

@@ -13,7 +13,7 @@ from peft import PeftConfig
 from torch import Tensor, nn
 from trl.trainer.utils import get_callable_name
 
-from ..data.tokens import TEMPLATE_COLUMNS
+from ..data.rows import TEMPLATE_COLUMNS
 from ..forward import is_adapter, rounds_too_coarsely, share_frozen_weights
 from ..forward.loading import file_options
 from ..names import clean_name

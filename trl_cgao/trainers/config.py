@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..checks import check_choice, check_range, option
-from ..data.styles import STYLES
+from ..checks import check_range, option
+from ..data.styles import check_style_option
 from ..hardware import has_accelerator, has_fast_bfloat16, tune_cpu
 
 # transformers minimises only a metric whose name ends in "loss".
@@ -44,7 +44,7 @@ class SharedOptions(StyleOption):
     def _settle_shared_options(self: Any) -> None:
         """To be called before TRL's `__post_init__`."""
         pick_hardware(self)
-        check_choice("style", self.style or "plain", STYLES)
+        check_style_option(self.style)
         if self.greater_is_better is None and re.search(_LOWER_IS_BETTER, self.metric_for_best_model or ""):
             self.greater_is_better = False
         for name in ("early_stopping_threshold", "l1_penalty", "l2_penalty"):

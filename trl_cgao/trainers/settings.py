@@ -7,6 +7,7 @@ from typing import Any
 from datasets import Dataset
 from torch import nn
 
+from ..data.rows import TRL_COLUMN_ENDINGS
 from ..records import digest, read_record, write_record
 from ..rewards.heads import is_in_head
 
@@ -44,7 +45,7 @@ def data_settings(train_dataset: Any) -> Settings:
     if not isinstance(train_dataset, Dataset):
         return {}
     # Tokens follow from the texts, and the reference's log-probabilities are rounded by batch.
-    columns = [name for name in train_dataset.column_names if not name.endswith(("_ids", "_logps"))]
+    columns = [name for name in train_dataset.column_names if not name.endswith(TRL_COLUMN_ENDINGS)]
     tables = train_dataset.select_columns(columns or train_dataset.column_names).with_format("arrow").iter(1000)
     return {"train_dataset": digest([digest(table.to_pydict()) for table in tables])}
 

@@ -1,21 +1,12 @@
 """Checking the prompts of PPO and GRPO before the first rollout, so that none stops a run that is under way."""
 
 from collections import Counter
-from typing import Any, NamedTuple
 
 from datasets import Dataset, IterableDataset
 
 from ...checks import InputError
 from ...data.rows import Row
-from ...data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, Unusable, count_unfit, rows_of
-
-
-class FittingPrompts(NamedTuple):
-    """The usable rows, the dropped ones counted by reason, and how many were cut. A stream's are not counted."""
-
-    rows: Any
-    dropped: Counter[str]
-    cut: int
+from ...data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, Unusable, UsableRows, count_unfit, rows_of
 
 
 def encode_prompts(tokenizer: RowTokenizer, rows: list[Row], max_length: int | None) -> list[Tokens | Unusable]:
@@ -28,12 +19,10 @@ def encode_prompts(tokenizer: RowTokenizer, rows: list[Row], max_length: int | N
     return tokenizer.encode_rows(rows, (), max_length)
 
 
-def fitting_prompts(
-    dataset: Dataset | IterableDataset, tokenizer: RowTokenizer, max_length: int | None
-) -> FittingPrompts:
+def fitting_prompts(dataset: Dataset | IterableDataset, tokenizer: RowTokenizer, max_length: int | None) -> UsableRows:
     if isinstance(dataset, IterableDataset):
         usable = dataset.filter(lambda row: isinstance(encode_prompts(tokenizer, [row], max_length)[0], Tokens))
-        return FittingPrompts(usable, Counter(), 0)
+        return UsableRows(usable, Counter(), 0)
     # The tokens themselves are not kept, since a run may use only a few of the prompts.
     outcomes = [
         own._replace(prompt=[]) if isinstance(own, Tokens) else own
@@ -42,4 +31,4 @@ def fitting_prompts(
     ]
     dropped, cut = count_unfit(outcomes)
     kept = [row for row, own in enumerate(outcomes) if isinstance(own, Tokens)]
-    return FittingPrompts(dataset.select(kept) if dropped else dataset, dropped, cut)
+    return UsableRows(dataset.select(kept) if dropped else dataset, dropped, cut)

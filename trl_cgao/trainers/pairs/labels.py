@@ -12,7 +12,7 @@ from datasets import Dataset, IterableDataset
 
 from ...data.columns import Columns
 from ...data.names import check_no_stray_name, close_spelling
-from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, labels_of, separate_prompt
+from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, TRL_COLUMN_ENDINGS, labels_of, separate_prompt
 from ...data.unread import IN_A_DATASET, check_labels_are_not_unread, check_prompt_is_not_unread, quoted
 from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
 
@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 LABELS = "stakeholder_labels"
 # In a streamed row and its batch: what stands for the prompt, so that the trainer knows which ones it has seen.
 PROMPT_HASH = "prompt_hash"
-_TRL_ENDINGS = ("_ids", "_logps")
 
 
 @dataclass
@@ -139,4 +138,6 @@ def _check_rows(dataset: Dataset | IterableDataset, name: str, names: list[str])
 def _unread_in(row: dict[str, Any]) -> dict[str, Any]:
     """The cells that neither a trainer nor the evaluation reads. Tokens and log-probabilities are TRL's."""
     read = Columns(group="group").names
-    return {column: cell for column, cell in row.items() if column not in read and not column.endswith(_TRL_ENDINGS)}
+    return {
+        column: cell for column, cell in row.items() if column not in read and not column.endswith(TRL_COLUMN_ENDINGS)
+    }

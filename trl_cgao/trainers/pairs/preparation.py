@@ -1,13 +1,13 @@
 """From a data set of preference pairs to one of tokens that fit."""
 
 from collections import Counter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
 from trl.trainer.utils import global_then_local_main_first
 
-from ...data.rows import LABEL_COLUMNS, Row, labels_of, separate_prompt
-from ...data.tokens import ROWS_AT_ONCE, TEMPLATE_COLUMNS, RowTokenizer, Tokens, Unusable, rows_of
+from ...data.rows import LABEL_COLUMNS, TEMPLATE_COLUMNS, Row, labels_of, separate_prompt
+from ...data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, Unusable, UsableRows, rows_of
 from ...records import digest
 
 Pairs: TypeAlias = Dataset | IterableDataset
@@ -17,14 +17,6 @@ SIDES = ("chosen", "rejected")
 _FLAW, _IS_CUT = "reason_to_drop", "is_cut"
 # TRL's `RewardTrainer` takes tokens under either pair of names.
 TOKEN_COLUMNS = ("chosen_ids", "rejected_ids", "chosen_input_ids", "rejected_input_ids")
-
-
-class TokenizedPairs(NamedTuple):
-    """The usable pairs, the dropped ones counted by reason, and how many were cut. A stream's are not counted."""
-
-    pairs: Pairs
-    dropped: Counter[str]
-    cut: int
 
 
 def with_prompts(dataset: Pairs) -> Pairs:
@@ -42,7 +34,7 @@ def tokenize_pairs(
     joined: bool = False,
     keep_end: bool = False,
     processes: int | None = None,
-) -> TokenizedPairs:
+) -> UsableRows:
     """Adds `prompt_ids`, `chosen_ids` and `rejected_ids`, as TRL's `DPOTrainer` does.
 
     Args:
@@ -61,11 +53,11 @@ def tokenize_pairs(
         dataset = dataset.map(_tokenize, batched=True, batch_size=ROWS_AT_ONCE, fn_kwargs=arguments, **options)
     if isinstance(dataset, IterableDataset):
         usable = dataset.filter(lambda flaw: not flaw, input_columns=_FLAW)
-        return TokenizedPairs(usable.remove_columns([_FLAW, _IS_CUT]), Counter(), 0)
+        return UsableRows(usable.remove_columns([_FLAW, _IS_CUT]), Counter(), 0)
     flaws, is_cut = dataset[_FLAW][:], dataset[_IS_CUT][:]
     rows = [row for row, flaw in enumerate(flaws) if not flaw]
     usable = dataset.remove_columns([_FLAW, _IS_CUT]).select(rows)
-    return TokenizedPairs(usable, Counter(filter(None, flaws)), sum(is_cut[row] for row in rows))
+    return UsableRows(usable, Counter(filter(None, flaws)), sum(is_cut[row] for row in rows))
 
 
 def _tokenize(batch: Batch, tokenizer: RowTokenizer, max_length: int | None, joined: bool, keep_end: bool) -> Batch:
