@@ -23,10 +23,11 @@ class Cells:
         if not isinstance(record, dict):
             raise ValueError(f"A record must map column names to values, got {record!r:.80}.")
         self.record = record
-        self._header = _header(tuple(record))
+        self._names = tuple(record)
+        self._index = _index(self._names)
 
     def __contains__(self, column: str) -> bool:
-        if column in self.record or folded(column) in self._header.spellings:
+        if column in self.record or folded(column) in self._index:
             return True
         outer, _, inner = column.partition(".")
         return bool(inner) and outer in self and isinstance(self[outer], Mapping) and inner in Cells(self[outer])
@@ -34,7 +35,7 @@ class Cells:
     def __getitem__(self, column: str) -> Any:
         if column in self.record:
             return self.record[column]
-        if alike := self._header.spellings.get(folded(column)):
+        if alike := self._index.get(folded(column)):
             if len(alike) > 1:
                 raise ValueError(f"`{column}` could be any of the columns {alike}.")
             return self.record[alike[0]]
@@ -72,12 +73,12 @@ class Cells:
 
     def flattened(self, column: str) -> dict[str, Any]:
         """The mapping that `column` stands for in a table saved from nested records, with a column for each key."""
-        return {name.partition(".")[2]: self.record[name] for name in self._header.dotted.get(folded(column), ())}
+        return {name.partition(".")[2]: self.record[name] for name in self._index.get(f"{folded(column)}.*", ())}
 
     def other_than(self, columns: tuple[str, ...]) -> dict[str, Any]:
-        """The cells that none of `columns` finds. One that ends in a dot stands for the `flattened` columns."""
+        """The cells that none of `columns` finds. One that ends in `.*` stands for the `flattened` columns."""
         others: dict[str, Any] = {}
-        for name, inner_columns in _other_columns(self._header, columns):
+        for name, inner_columns in _other_columns(self._names, columns):
             if inner_columns and isinstance(value := self.record[name], Mapping):
                 others |= {f"{name}.{key}": cell for key, cell in Cells(value).other_than(inner_columns).items()}
             else:
@@ -85,32 +86,28 @@ class Cells:
         return others
 
 
-class _Header:
-    """A record's column names, indexed once for all the records that share them."""
+@lru_cache(64)
+def _index(names: tuple[str, ...]) -> dict[str, list[str]]:
+    """The column names that each folded name finds. `a.*` finds all those that start with `a.`.
 
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self.names = names
-        self.spellings: dict[str, list[str]] = {}
-        self.dotted: dict[str, list[str]] = {}
-        for name in names:
-            self.spellings.setdefault(folded(name), []).append(name)
-            if "." in name:
-                self.dotted.setdefault(folded(name.partition(".")[0]), []).append(name)
-
-
-_header = lru_cache(64)(_Header)
+    It is made once for all the records that have the same columns.
+    """
+    index: dict[str, list[str]] = {}
+    for name in names:
+        index.setdefault(folded(name), []).append(name)
+        if "." in name:
+            index.setdefault(f"{folded(name.partition('.')[0])}.*", []).append(name)
+    return index
 
 
 @lru_cache(64)
-def _other_columns(header: _Header, columns: tuple[str, ...]) -> list[tuple[str, tuple[str, ...]]]:
-    """Each name that none of `columns` finds, with what they look up inside it."""
+def _other_columns(names: tuple[str, ...], columns: tuple[str, ...]) -> list[tuple[str, tuple[str, ...]]]:
+    """Each of the `names` that none of `columns` finds, with the columns that are looked up inside its cell."""
     found: set[str] = set()
     inside: dict[str, tuple[str, ...]] = {}
     for column in columns:
-        outer, dot, inner = folded(column).partition(".")
-        if dot and not inner:
-            found.update(header.dotted.get(outer, ()))
-        elif dot:
+        found.update([column] if column in names else _index(names).get(folded(column), ()))
+        outer, _, inner = folded(column).partition(".")
+        if inner:
             inside[outer] = (*inside.get(outer, ()), inner)
-        found.update([column] if column in header.names else header.spellings.get(folded(column), ()))
-    return [(name, inside.get(folded(name), ())) for name in header.names if name not in found]
+    return [(name, inside.get(folded(name), ())) for name in names if name not in found]

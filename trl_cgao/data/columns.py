@@ -89,11 +89,10 @@ class Columns:
         """All columns that are read where a table has them, as `Cells.other_than` takes them."""
         replies = (self.reply,) if self.ratings else (self.chosen, self.rejected, "margin")
         labels = [column.removeprefix("-") for column in self._label_columns]
-        labels = labels or [self.preferences, f"{self.preferences}."]
+        labels = labels or [self.preferences, f"{self.preferences}.*"]
         return self.prompt, *replies, self.stakeholder, *labels, *TEMPLATE_COLUMNS, *filter(None, [self.group])
 
-    def has_replies(self, record: Mapping[str, Any]) -> bool:
-        cells = Cells(record)
+    def has_replies(self, cells: Cells) -> bool:
         return bool(self.ratings) or (self.chosen in cells and self.rejected in cells)
 
     def texts(self, cells: Cells) -> Row:
@@ -104,13 +103,9 @@ class Columns:
         if not self._present("prompt", cells):
             return separate_prompt(chosen, rejected)
         prompt = cells.text(self.prompt)
+        is_whole_dialogue = isinstance(chosen, list) and len(chosen) > 1 and chosen[0]["role"] != "assistant"
         # Some chat data sets repeat the prompt as plain text beside two whole dialogues.
-        if (
-            isinstance(prompt, str)
-            and isinstance(chosen, list)
-            and len(chosen) > 1
-            and chosen[0]["role"] != "assistant"
-        ):
+        if is_whole_dialogue and isinstance(prompt, str):
             return separate_prompt(chosen, rejected)
         return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 

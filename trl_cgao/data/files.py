@@ -46,15 +46,15 @@ def read_records(file: Path, wanted: Collection[str] = (), sheet: str | None = N
 
 
 def is_data_file(file: Path) -> bool:
-    return _format(file) in FORMATS
+    return name_without_gz(file).suffix in FORMATS
 
 
-def _format(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
+def name_without_gz(file: Path) -> Path:
+    return Path(file.name.lower().removesuffix(".gz"))
 
 
 def _records(file: Path, wanted: Collection[str], sheet: str | None) -> Records:
-    match _format(file):
+    match suffix := name_without_gz(file).suffix:
         case ".xlsx":
             content = io.BytesIO(_read_bytes(file))
             check_unpacked_size(sum(part.file_size for part in ZipFile(content).infolist()), file.stat().st_size)
@@ -63,9 +63,9 @@ def _records(file: Path, wanted: Collection[str], sheet: str | None) -> Records:
             table = pyarrow.parquet.ParquetFile(io.BytesIO(_read_bytes(file)))
             return _within_limit(arrow_records(table.schema_arrow, table.iter_batches(BATCH_SIZE), wanted), file)
         case ".csv" | ".tsv":
-            return delimited_records(_read_text(file), wanted, is_tsv=_format(file) == ".tsv")
+            return delimited_records(_read_text(file), wanted, is_tsv=suffix == ".tsv")
         case _:
-            return _json_records(_read_text(file), may_be_array=_format(file) == ".json")
+            return _json_records(_read_text(file), may_be_array=suffix == ".json")
 
 
 def _read_bytes(file: Path) -> bytes:

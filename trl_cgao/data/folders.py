@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from .files import FORMATS, is_data_file
+from .files import FORMATS, is_data_file, name_without_gz
 from .published import HH_WITHOUT_PAIRS, hh_stakeholder
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,8 @@ def data_files(path: Path, split: str) -> list[Path]:
         )
     selected = [file for part in hh_parts for file in data_files(part, split)]
     own = [file for file in files if split == "all" or split == _split_of(file)]
-    if copies := [name for name, count in Counter(map(_stem, own)).items() if count > 1]:
+    stems = Counter(name_without_gz(file).stem for file in own)
+    if copies := [stem for stem, count in stems.items() if count > 1]:
         raise ValueError(f"{path} holds {copies[0]!r} in several formats. Keep one, or its rows would count twice.")
     if split == "train" and (held_out := [file.name for file in files if file not in own]):
         logger.warning("%s: left out %s, which are named as test or validation data.", path, held_out)
@@ -57,12 +58,8 @@ def subject_of(file: str) -> tuple[str, ...]:
     return tuple(word for word in _words_of(Path(file)) if word not in (*_SPLIT_WORDS, "train"))
 
 
-def _stem(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).stem
-
-
 def _words_of(file: Path) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub(r"-\d+-of-\d+.*", "", _stem(file)))
+    return re.findall(r"[^\W\d_]+", re.sub(r"-\d+-of-\d+.*", "", name_without_gz(file).stem))
 
 
 def _split_of(file: Path) -> str:

@@ -15,9 +15,9 @@ from .columns import Columns
 from .folders import subject_of
 from .names import names_in, spell_alike
 from .ratings import rated_pairs
-from .reading import TableReader
+from .reading import Table
 from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank, name_in
-from .sources import Table, at_each, tables
+from .sources import at_each, tables
 from .styles import restyle
 from .unread import quoted
 
@@ -68,13 +68,12 @@ def read_preferences(
     rows: list[Row] = []
     dropped, unread = Counter[str](), dict[str, None]()
     files_by_subject = {}
-    for table in tables(source, columns, style, split, data_root, group_column, ignore_columns, sheet):
-        reader = TableReader(table, is_named=stakeholder is not None)
-        rows += _usable_pairs(table, reader, dropped)
+    for table in tables(source, columns, style, split, data_root, group_column, ignore_columns, sheet, stakeholder):
+        rows += _usable_pairs(table, dropped)
         files_by_subject[subject_of(table.name)] = table.name
-        reader.check_most_have_prompts()
+        table.check_most_have_prompts()
         if not table.is_published:
-            unread |= reader.unread
+            unread |= table.unread
     if dropped["empty prompt"] > len(rows):
         raise ValueError(f"Most rows of {source} have no prompt. Name its column `prompt`, or give it in `columns`.")
     if not rows:
@@ -133,11 +132,11 @@ def describe_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} ({reason})" for reason, count in counts.items())
 
 
-def _usable_pairs(table: Table, reader: TableReader, dropped: Counter[str]) -> Iterator[Row]:
+def _usable_pairs(table: Table, dropped: Counter[str]) -> Iterator[Row]:
     if table.columns.ratings:
-        pairs = rated_pairs(table.records, reader.rated_reply, dropped)
+        pairs = rated_pairs(table.records, table.rated_reply, dropped)
     else:
-        pairs = at_each(table.records, reader.pair)
+        pairs = at_each(table.records, table.pair)
     for row in pairs:
         if reason := _flaw(row):
             dropped[reason] += 1

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..limits import MAX_COLUMNS_BESIDE_A_PROMPT
+from .cells import Cells
 from .columns import Columns
-from .reading import TableReader
 from .rows import Row, is_blank
 from .sources import at_each, tables
 from .styles import restyle
@@ -32,8 +32,7 @@ def read_prompts(
     rows: dict[str, Row] = {}
     dropped, kept_columns = Counter[str](), set[str]()
     for table in tables(source, columns, style, split, data_root, group_column, ignore_columns, sheet):
-        reader = TableReader(table)
-        for row in at_each(table.records, reader.prompt):
+        for row in at_each(table.records, table.prompt):
             if is_blank(row["prompt"]):
                 dropped["empty prompt"] += 1
                 continue
@@ -41,7 +40,7 @@ def read_prompts(
             if rows.setdefault(json.dumps(row, default=str), row) is not row:
                 dropped["repeated prompt"] += 1
             kept_columns.update(row)
-        reader.check_most_have_prompts()
+        table.check_most_have_prompts()
     if not rows:
         raise ValueError(f"{source} has no prompt.")
     if len(kept_columns) > MAX_COLUMNS_BESIDE_A_PROMPT + 1:
@@ -53,7 +52,6 @@ def read_prompts(
 
 def holds_pairs(source: str | os.PathLike, **options: Any) -> bool:
     """Whether the first record of `source` has replies. The options are `read_preferences`'s."""
-    options.pop("stakeholder", None)
     for table in tables(source, **options):
-        return next(at_each(table.records, table.columns.has_replies))
+        return table.columns.has_replies(next(at_each(table.records, Cells)))
     return False

@@ -1,13 +1,14 @@
 """Reading one table's records, while keeping track of what is left unread in them."""
 
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from ..limits import check_stakeholder_count
 from ..names import folded
 from .cells import Cells
 from .columns import Columns, RatedReply
-from .rows import DEFAULT_STAKEHOLDER, Row, is_blank, is_empty
-from .sources import Table
+from .rows import DEFAULT_STAKEHOLDER, Records, Row, is_blank, is_empty
 from .unread import (
     IN_A_FILE,
     check_labels_are_not_unread,
@@ -18,7 +19,8 @@ from .unread import (
 )
 
 
-class TableReader:
+@dataclass
+class Table:
     """Turns the records of `table` into pairs, rated replies or prompts.
 
     Args:
@@ -28,33 +30,39 @@ class TableReader:
         unread: The columns with content that nothing has read so far.
     """
 
-    def __init__(self, table: Table, is_named: bool = False) -> None:
-        self._table, self._is_named = table, is_named
-        self._columns: Columns = table.columns
+    name: str
+    records: Records
+    columns: Columns
+    style: str
+    owner: str | None
+    is_published: bool
+    user_named_stakeholder: bool
+
+    def __post_init__(self) -> None:
+        self.unread: dict[str, None] = {}
         self._names: set[str] = set()
         self._kinds_of_prompt: set[str] = set()
-        self._prompts = self._empty_prompts = 0
-        self.unread: dict[str, None] = {}
+        self._rows_by_blank_prompt = Counter[bool]()
 
     def pair(self, record: Any) -> Row:
         cells = Cells(record)
         unread = self._unread_in(cells)
         row = self._texts(cells, unread)
-        labels = self._labels(cells, unread, self._columns.labels(cells))
-        return row | {"preferences": labels} | self._columns.extras(cells)
+        labels = self._labels(cells, unread, self.columns.labels(cells))
+        return row | {"preferences": labels} | self.columns.extras(cells)
 
     def rated_reply(self, record: Any) -> RatedReply:
-        rated = self._columns.rated_reply(cells := Cells(record))
+        rated = self.columns.rated_reply(cells := Cells(record))
         self._count(rated.context)
         self._labels(cells, self._unread_in(cells), rated.ratings)
         return rated
 
     def prompt(self, record: Any) -> Row:
         """A record's prompt, beside its other columns if it has no replies."""
-        cells, columns = Cells(record), self._columns
-        if columns.ratings or not columns.has_replies(record):
+        cells, columns = Cells(record), self.columns
+        if columns.ratings or not columns.has_replies(cells):
             row = self._count({"prompt": cells.text(columns.prompt)})
-            self._note(cells.other_than((columns.prompt,)))
+            self._unread_in(cells, read=(columns.prompt,))
             if not columns.ratings:
                 row |= {name: cell for name, cell in record.items() if folded(name) != "prompt"}
         else:
@@ -63,31 +71,26 @@ class TableReader:
 
     def check_most_have_prompts(self) -> None:
         """To be called after the last record."""
-        if self._empty_prompts > self._prompts and self.unread:
+        if self._rows_by_blank_prompt[True] > self._rows_by_blank_prompt[False] and self.unread:
             raise ValueError(
-                f"Most rows of {self._table.name} have no prompt. If it is in {quoted(self.unread)}, name that in "
+                f"Most rows of {self.name} have no prompt. If it is in {quoted(self.unread)}, name that in "
                 "`columns`, as in `columns: {prompt: COLUMN}`. If not, delete those rows."
             )
 
-    def _unread_in(self, cells: Cells) -> dict[str, Any]:
-        return self._note(cells.other_than(self._columns.names))
-
-    def _note(self, unread: dict[str, Any]) -> dict[str, Any]:
+    def _unread_in(self, cells: Cells, read: tuple[str, ...] = ()) -> dict[str, Any]:
+        unread = cells.other_than(read or self.columns.names)
         for column, value in unread.items():
             if column not in self.unread and not is_empty(value):
                 self.unread[column] = None
         return unread
 
     def _count(self, row: Row) -> Row:
-        if is_blank(row["prompt"]):
-            self._empty_prompts += 1
-        else:
-            self._prompts += 1
+        self._rows_by_blank_prompt[is_blank(row["prompt"])] += 1
         return row
 
     def _texts(self, cells: Cells, unread: dict[str, Any]) -> Row:
-        row = self._count(self._columns.texts(cells))
-        if self._columns.prompt in cells:
+        row = self._count(self.columns.texts(cells))
+        if self.columns.prompt in cells:
             self._kinds_of_prompt.add("given")
         else:
             check_prompt_is_not_unread(unread, row["prompt"], IN_A_FILE)
@@ -102,11 +105,11 @@ class TableReader:
 
     def _labels(self, cells: Cells, unread: dict[str, Any], labels: dict[str, float]) -> dict[str, float]:
         if unread:
-            check_labels_are_not_unread(unread, self._columns.roles_left_open(cells), IN_A_FILE)
-        if DEFAULT_STAKEHOLDER in labels and "stakeholder" in self._columns.roles_left_open(cells):
-            if self._table.owner:
-                return {self._table.owner: 1.0}
-            if not self._is_named:
+            check_labels_are_not_unread(unread, self.columns.roles_left_open(cells), IN_A_FILE)
+        if DEFAULT_STAKEHOLDER in labels and "stakeholder" in self.columns.roles_left_open(cells):
+            if self.owner:
+                return {self.owner: 1.0}
+            if not self.user_named_stakeholder:
                 check_stakeholder_is_not_unread(unread)
         if len(names := set(map(folded, labels))) < len(labels):
             raise ValueError(f"Two of {list(labels)} differ only in letter case.")

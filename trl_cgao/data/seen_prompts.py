@@ -52,7 +52,7 @@ class SeenPrompts:
 
 def prompts_file_of(model: str | os.PathLike) -> Path | None:
     """A checkpoint may leave the file to its run's folder."""
-    folders = [Path(model), *[Path(model).parent] * bool(step_of(model))]
+    folders = [Path(model), Path(model).parent] if step_of(model) else [Path(model)]
     return next((file for folder in folders if (file := folder / PROMPTS_FILE).is_file()), None)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,25 +17,9 @@ from .columns import Columns
 from .files import is_data_file, read_records
 from .folders import data_files
 from .published import HUB_SOURCES, PUBLISHED_COLUMNS, flatten_webgpt, hh_stakeholder, known_parts, published_columns
+from .reading import Table
 from .rows import Records
 from .styles import STYLES
-
-
-@dataclass
-class Table:
-    """One file, or one part of a data set on the hub.
-
-    Args:
-        owner: The stakeholder that its place names, as a part of HH-RLHF does.
-        is_published: Whether it was recognised as a known data set, all of whose columns are accounted for.
-    """
-
-    name: str
-    records: Records
-    columns: Columns
-    style: str
-    owner: str | None
-    is_published: bool
 
 
 def tables(
@@ -47,6 +31,7 @@ def tables(
     group_column: str | None = None,
     ignore_columns: Collection[str] | None = None,
     sheet: str | None = None,
+    stakeholder: str | None = None,
 ) -> Iterator[Table]:
     """Each table of `source` that has records. The arguments are `read_preferences`'s."""
     if style is not None:
@@ -72,6 +57,7 @@ def tables(
             style=style or ("dialogue" if published else "plain"),
             owner=hh_stakeholder(folder),
             is_published=layout is published,
+            user_named_stakeholder=stakeholder is not None,
         )
 
 

@@ -40,10 +40,15 @@ def as_plain_text(text: Text) -> str:
     turns = _messages(text.removesuffix(ASSISTANT) if isinstance(text, str) else text, HUMAN)
     parts: list[str] = []
     for turn in turns:
-        content = turn.get("content") or ""
-        parts += [content] if isinstance(content, str) else [part.get("text") or "" for part in content]
+        parts += texts_in(turn)
         parts += [json.dumps(call, ensure_ascii=False) for call in turn.get("tool_calls") or ()]
     return "\n\n".join(filter(None, map(str.strip, parts)))
+
+
+def texts_in(turn: dict) -> list[str]:
+    """The texts of a message, whose content is either one text or a list of parts that may each have one."""
+    content = turn.get("content") or ""
+    return [content] if isinstance(content, str) else [part.get("text") or "" for part in content]
 
 
 def merge_turns(messages: list[dict]) -> list[dict]:

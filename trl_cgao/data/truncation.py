@@ -5,6 +5,8 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
+from .styles import texts_in
+
 Chat = list[dict[str, Any]]
 
 _PROMPT_PART_BESIDE_CUT_REPLIES = 4
@@ -47,7 +49,7 @@ def cut_chat(chat: Chat, fits: Callable[[Chat], bool]) -> Chat | None:
     if dropped < len(starts):
         return instructions + turns[starts[dropped] :]
     last = turns[starts[-1] :]
-    cuts = range(_characters(last) + 1)
+    cuts = range(sum(len(text) for turn in last for text in texts_in(turn)) + 1)
     cut = bisect_left(cuts, True, key=lambda size: fits(instructions + _without_start(last, size)))
     return instructions + _without_start(last, cut) if cut in cuts else None
 
@@ -55,8 +57,7 @@ def cut_chat(chat: Chat, fits: Callable[[Chat], bool]) -> Chat | None:
 def bare_chat(chat: Chat) -> Chat:
     """What `cut_chat` never removes: the system message, and the last exchange without its text."""
     instructions, turns, starts = _parts(chat)
-    last = turns[starts[-1] :]
-    return instructions + _without_start(last, _characters(last))
+    return instructions + map_texts(turns[starts[-1] :], lambda _: "")
 
 
 def _parts(chat: Chat) -> tuple[Chat, Chat, list[int]]:
@@ -64,11 +65,8 @@ def _parts(chat: Chat) -> tuple[Chat, Chat, list[int]]:
     instructions = list(takewhile(lambda turn: turn["role"] in _INSTRUCTING_ROLES, chat))
     turns = chat[len(instructions) :]
     # Templates want the user to speak first, and a tool's result makes no sense without its call.
-    return (
-        instructions,
-        turns,
-        [index for index, turn in enumerate(turns) if index == 0 or turn["role"] == "user"] or [0],
-    )
+    starts = [0, *(index for index, turn in enumerate(turns) if index > 0 and turn["role"] == "user")]
+    return instructions, turns, starts
 
 
 def map_texts(chat: Chat, change: Callable[[str], str]) -> Chat:
@@ -80,17 +78,6 @@ def map_texts(chat: Chat, change: Callable[[str], str]) -> Chat:
         return change(content)
 
     return [turn | {"content": changed(turn["content"])} if turn.get("content") else turn for turn in chat]
-
-
-def _characters(turns: Chat) -> int:
-    sizes = []
-
-    def measure(text: str) -> str:
-        sizes.append(len(text))
-        return text
-
-    map_texts(turns, measure)
-    return sum(sizes)
 
 
 def _without_start(turns: Chat, characters: int) -> Chat:
