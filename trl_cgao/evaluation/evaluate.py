@@ -95,6 +95,7 @@ class Evaluation:
         runs = list(filter(None, map(run_of, models)))
         self._beta = options.beta or _common(runs, "beta") or _DEFAULT_BETA
         self._models, self._options = models, replace(options, beta=self._beta)
+        self._loading: dict[str, Any] = {"dtype": options.dtype, "trust_remote_code": options.trust_remote_code}
         self._references = {name: self._other_reference(name, dataset is not None) for name in models}
         self._formats = {name: RowFormat.of(name) or default_format(name) for name in models}
         if options.style:
@@ -127,10 +128,6 @@ class Evaluation:
     def __call__(self) -> Record:
         if not has_accelerator():
             tune_cpu()
-        self._loading: dict[str, Any] = {
-            "dtype": self._options.dtype,
-            "trust_remote_code": self._options.trust_remote_code,
-        }
         sources = RewardSources(PartialState().device, self._loading)
         self._judges = Judges(self._rewarded, sources, self._trainer_state) if self._rewarded else None
         self._baselines: dict[tuple, _Measured] = {}
@@ -171,7 +168,6 @@ class Evaluation:
         else:
             revision = None if options.reference else (run or {}).get("model_revision")
             reference = load_policy(other, revision=revision, **self._loading)
-            reference = replace(reference, name=f"{other}@{revision}" if revision else other)
         if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
             raise InputError(f"{name} and its reference {reference.name} have different vocabularies.")
         reference = replace(reference, rows=policy.rows, eos_token_ids=policy.eos_token_ids)

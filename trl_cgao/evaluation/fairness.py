@@ -51,12 +51,12 @@ def summarise(
         more: Further overall figures, from how often each prompt was drawn.
     """
     names, claims = list(entitlements), np.array(list(entitlements.values()))
-    shares, rows = np.array([alignment_weights[name] for name in names]), np.arange(len(outcomes.prompts))
+    shares = np.array([alignment_weights[name] for name in names])
     known = {metric: ~np.isnan(values) * 1.0 for metric, values in outcomes.metrics.items()}
     filled = {metric: np.nan_to_num(values) for metric, values in outcomes.metrics.items()}
     grouped = [row for row, group in enumerate(outcomes.groups) if group is not None]
     groups = numbered([outcomes.groups[row] for row in grouped])
-    members = csr_array((np.ones(len(grouped)), (groups, grouped)), (groups.max() + 1, len(rows))) if grouped else None
+    members = csr_array((np.ones(len(grouped)), (groups, grouped)), (len(set(groups)), len(outcomes.prompts)))
 
     def statistic(counts: np.ndarray) -> dict[tuple[str | None, str], float]:
         weights = counts[outcomes.prompts].astype(float)
@@ -66,7 +66,7 @@ def summarise(
             "nash_welfare": nash_welfare(own["gain"], claims),
             "alignment_score": shares @ own["satisfaction"],
         }
-        if members is not None and members.shape[0] > 1:
+        if members.shape[0] > 1:
             satisfied, asked = ((members * weights) @ part["satisfaction"] for part in (filled, known))
             own["parity_gap"] = _gap(satisfied / asked)
             label_weights = claims / (weights @ known["satisfaction"])
@@ -78,9 +78,8 @@ def summarise(
     sizes = {name: len(set(outcomes.prompts[known["gain"][:, i] > 0])) for i, name in enumerate(names)}
     entitled = [name for name in names if entitlements[name]]
     fewest = min(sizes[name] for name in entitled)
-    for (owner, metric), estimate in bootstrap(
-        statistic, prompts, seed, lambda key: sizes.get(key[0] or "", fewest)
-    ).items():
+    estimates = bootstrap(statistic, prompts, seed, support=lambda key: sizes.get(key[0] or "", fewest))
+    for (owner, metric), estimate in estimates.items():
         by_owner[owner][metric] = estimate
     _allow_for_choosing_the_worst(by_owner[None], [by_owner[name]["gain"] for name in entitled])
     settings = {"prompts": prompts, "entitlements": entitlements, "alignment_weights": alignment_weights}

@@ -1,7 +1,6 @@
 """Which entitlements a sweep tries, and the frontier and sensitivities that its runs show."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.stats import qmc
@@ -24,8 +23,10 @@ def entitlements_to_try(given: Sequence[float], points: int) -> np.ndarray:
         raise ValueError("A sweep needs two stakeholders whose entitlement is above 0.")
     # Between two, a third for one is the same as three times for the other.
     factors = [_FACTOR, _FACTOR**2 if len(entitled) == 2 else 1 / _FACTOR]
-    nearby = (start * factor**one for factor in factors for one in entitled)
-    rows = np.array(list(islice(chain([start], nearby, (mix @ entitled for mix in _mixes(len(entitled)))), points)))
+    nearby = [start * factor**one for factor in factors for one in entitled]
+    # The gaps between n − 1 evenly spread cuts of [0, 1] are evenly spread mixes.
+    cuts = np.sort(qmc.Halton(len(entitled) - 1, rng=0).random(points))
+    rows = np.vstack([start, *nearby, np.diff(cuts, prepend=0, append=1) @ entitled])[:points]
     return rows / rows.sum(axis=1, keepdims=True)
 
 
@@ -49,10 +50,3 @@ def analyse(names: list[str], runs: list[Record]) -> Record:
         "hypervolume": moocore.hypervolume(gains, ref=np.zeros(len(names)), maximise=True),
         "sensitivity": {kind: {"jacobian": j.tolist(), "norm": np.linalg.norm(j)} for kind, j in slopes.items()},
     }
-
-
-def _mixes(n: int) -> Iterator[np.ndarray]:
-    """The gaps between n − 1 evenly spread cuts of [0, 1] are evenly spread mixes."""
-    cuts = qmc.Halton(n - 1, rng=0)
-    while True:
-        yield np.diff(np.sort(cuts.random()[0]), prepend=0, append=1)

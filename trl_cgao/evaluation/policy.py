@@ -127,7 +127,11 @@ def load_policy(name: str, row_format: RowFormat | None = None, example: Row | N
     # Sampling options saved with a model would make the replies differ from the probabilities that are scored.
     start = model.generation_config.decoder_start_token_id
     model.generation_config = base_of(model).generation_config = GenerationConfig(decoder_start_token_id=start)
-    return Policy(name, model, rows, stop_tokens, packs)
+    return Policy(_with_revision(name, loading.get("revision")), model, rows, stop_tokens, packs)
+
+
+def _with_revision(name: str, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision else name
 
 
 def before_training(policy: Policy, **loading: Any) -> Policy:
@@ -136,10 +140,10 @@ def before_training(policy: Policy, **loading: Any) -> Policy:
     if find_adapter_config_file(policy.name, subfolder="ref") is None:
         adapter = model.peft_config["default"]
         base = adapter.base_model_name_or_path
-        name = f"{base}@{adapter.revision}" if adapter.revision else base
         # Switching an adapter off leaves the biases that it trained.
         if getattr(adapter, "bias", "none") != "none":
-            return replace(load_policy(base, revision=adapter.revision, **loading), name=name)
+            return load_policy(base, revision=adapter.revision, **loading)
+        name = _with_revision(base, adapter.revision)
         name += " with repeated layers" if getattr(adapter, "layer_replication", None) else ""
         return replace(policy, name=name, context=model.disable_adapter)
     model.load_adapter(policy.name, "ref", subfolder="ref", strict_adapter_check="error")

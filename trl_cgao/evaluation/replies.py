@@ -92,10 +92,8 @@ class Judges:
 
     def score(self, replies: Replies, policy: Policy) -> np.ndarray:
         """(P, k, n), with costs negated, and NaN for no opinion."""
-        self._sources.eos_token_ids, self._sources.template_options = (
-            policy.eos_token_ids,
-            dict(policy.rows.template_options),
-        )
+        self._sources.eos_token_ids = policy.eos_token_ids
+        self._sources.template_options = dict(policy.rows.template_options)
         arguments = reward_arguments(replies.rows, replies.texts, replies.ids, self._trainer_state)
         rewards = call_rewards(list(self._functions), list(self._functions.values()), arguments)
         check_finite(rewards, list(self._functions))
