@@ -8,16 +8,7 @@ from scipy.special import ndtri
 
 from ..checks import check_confidence, check_range
 from ..records import Record
-from .history import (
-    Curve,
-    curve,
-    mean_curve,
-    progress_metric,
-    training_curve,
-    training_logs,
-    validation_curve,
-    validation_logs,
-)
+from .history import Curve, curve, mean_curve, progress_metric, training_curve, training_logs, validation_logs
 
 _FEWEST_LOGS = 8
 _STANDARD_ERRORS = 2.5
@@ -118,12 +109,13 @@ def _standard_error(scores: np.ndarray, steps: np.ndarray, run: Record) -> float
 
 
 def _overfits(run: Record, training: Curve, start: float, training_margin: float) -> bool:
-    metric, (steps, values) = progress_metric(run), validation_curve(run)
+    metric, logs = progress_metric(run), validation_logs(run)
+    steps, values = mean_curve(logs, metric, run)
     if len(values) < 2:
         return False
     scores = -values if metric == "loss" else values
     # A held-out loss is exact, and a held-out gain is sampled.
-    errors = mean_curve(validation_logs(run), "gain_error", run).values[-1:] if metric == "gain" else np.zeros(0)
+    errors = mean_curve(logs, "gain_error", run).values[-1:] if metric == "gain" else np.zeros(0)
     margin = max([2 * _MATERIAL[metric], _OVERFITTED_PART * (scores.max() - start), *(_STANDARD_ERRORS * errors)])
     before, since = np.split(training.values, [training.steps.searchsorted(steps[scores.argmax()], side="right")])
     if not len(since) or scores.max() - scores[-1] <= margin:

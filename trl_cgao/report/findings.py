@@ -1,6 +1,6 @@
 """A result in plain sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..intervals import widening_for
@@ -58,7 +58,7 @@ def comparison(results: Sequence[Result]) -> str:
     if not names or len(kinds) > 1:
         return "These models were not measured alike, so they are not ranked. Evaluate them in one command."
     worst = {
-        result.name: min((gains[name] for name in names), key=_value)
+        result.name: min((gains[name] for name in names), key=lambda gain: gain.value)
         for result, (_, gains) in zip(results, firsts, strict=True)
     }
     best, second, *_ = sorted(worst, key=lambda name: -worst[name].value)
@@ -78,14 +78,29 @@ def findings(result: Result, tolerance: float = 0.5, confidence: float = 0.95) -
         return []
     # Its curves would blame the learning rate.
     diagnosis = _ROUNDED if run.get("coarse_rounding") else diagnose(run)
-    return [
-        *_floors(run),
-        *_null_players(run),
-        Finding(diagnosis.text, diagnosis.remedy, diagnosis.kind in ("diverged", "overfitted", "rounded")),
-        *_unfit_rows(run),
-        *_stopping(run),
-        *_noise(run, tolerance, confidence),
-    ]
+    found = [_minimum_gains(run)] if run.get("min_gains") else []
+    if names := run.get("null_players"):
+        text = (
+            f"The labels or scores of {_listed(names)} look random: they show no signal where others' do. Such a "
+            "stakeholder keeps its entitlement as its weight, and is owed no gain."
+        )
+        found.append(Finding(text, "Check them. If they are sound but hard to learn, add data.", is_alarming=True))
+    found.append(Finding(diagnosis.text, diagnosis.remedy, diagnosis.kind in ("diverged", "overfitted", "rounded")))
+    if cut := run.get("cut_rows", {}).get("train"):
+        found.append(Finding(f"Training rows that were cut to fit the length limit: {cut:,}."))
+    if best := run.get("best_step"):
+        text = f"Training ran {run['step']} of {run['max_steps']} steps, and the weights of step {best} are kept."
+        found.append(Finding(text))
+    if (noise := run.get("gradient_noise")) is not None:
+        text = (
+            f"A step's gradient has {noise:.3g} times as much noise as signal, in squared length. Average "
+            f"{batches_needed(noise, tolerance, confidence):,} batches to be within {tolerance:.0%} of the true "
+            f"gradient with {confidence:.0%} confidence."
+        )
+        found.append(Finding(text))
+    elif "gradient_noise" in run:
+        found.append(Finding("Over the last steps, the mean gradient cannot be told from its noise."))
+    return found
 
 
 def summary(results: Sequence[Result], **precision: float) -> list[str]:
@@ -104,16 +119,14 @@ def sign_of(gain: Interval, among: int = 1) -> int:
     return int(low > 0) - int(high < 0)
 
 
-def _floors(run: Record) -> Iterator[Finding]:
-    if not (floors := run.get("min_gains")):
-        return
+def _minimum_gains(run: Record) -> Finding:
+    floors = run["min_gains"]
     # An evaluation can have other rewards or another β, so only the run's own gains are in the floors' units.
     source, measured = next(iter(Result("", run).gains.items()))
     gains = {name: measured.get(name, Interval(run["gains"][name])) for name in floors}
     source = source.lower() if floors.keys() <= measured.keys() else "partly by the running gain in training"
     if not (missed := [name for name in floors if gains[name].value < floors[name]]):
-        yield Finding(f"Every `min_gain` is met ({source}).")
-        return
+        return Finding(f"Every `min_gain` is met ({source}).")
     details = [
         f"{name} has {gains[name].value:+.3f} of its {floors[name]:+.3f}, "
         f"with {run['mean_weights'][name]:.0%} of the weight"
@@ -121,48 +134,10 @@ def _floors(run: Record) -> Iterator[Finding]:
     ]
     narrowly = all((high := gains[name].high) is not None and high >= floors[name] for name in missed)
     opening = "A floor is missed, though within the noise" if narrowly else "The floors cannot all be met in this run"
-    yield Finding(f"{opening}: {'; '.join(details)} ({source}).", "Lower a `min_gain`, or train for longer.", True)
-
-
-def _null_players(run: Record) -> Iterator[Finding]:
-    if names := run.get("null_players"):
-        yield Finding(
-            f"The labels or scores of {_listed(names)} look random: they show no signal where others' do. Such a "
-            "stakeholder keeps its entitlement as its weight, and is owed no gain.",
-            "Check them. If they are sound but hard to learn, add data.",
-            is_alarming=True,
-        )
-
-
-def _unfit_rows(run: Record) -> Iterator[Finding]:
-    if cut := run.get("cut_rows", {}).get("train"):
-        yield Finding(f"Training rows that were cut to fit the length limit: {cut:,}.")
-
-
-def _stopping(run: Record) -> Iterator[Finding]:
-    if best := run.get("best_step"):
-        yield Finding(
-            f"Training ran {run['step']} of {run['max_steps']} steps, and the weights of step {best} are kept."
-        )
-
-
-def _noise(run: Record, tolerance: float, confidence: float) -> Iterator[Finding]:
-    if (noise := run.get("gradient_noise")) is not None:
-        yield Finding(
-            f"A step's gradient has {noise:.3g} times as much noise as signal, in squared length. Average "
-            f"{batches_needed(noise, tolerance, confidence):,} batches to be within {tolerance:.0%} of the true "
-            f"gradient with {confidence:.0%} confidence."
-        )
-    elif "gradient_noise" in run:
-        yield Finding("Over the last steps, the mean gradient cannot be told from its noise.")
+    return Finding(f"{opening}: {'; '.join(details)} ({source}).", "Lower a `min_gain`, or train for longer.", True)
 
 
 def _listed(names: list[str]) -> str:
-    shown = (
-        names if len(names) <= _MOST_NAMES else [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} others"]
-    )
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
-
-
-def _value(gain: Interval) -> float:
-    return gain.value
+    if len(names) > _MOST_NAMES:
+        names = [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} others"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

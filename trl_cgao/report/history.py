@@ -40,8 +40,10 @@ def kept_step(run: Record) -> int:
 
 def validation_logs(run: Record) -> Logs:
     """Evaluations during training. Once the best weights are back, a later one is not of the last step."""
-    logs = held_out_logs(run | {"history": _during_training(run["history"])}, test=False)
-    return logs if run.get("best_step") else held_out_logs(run, test=False)
+    ends = [index for index, entry in enumerate(run["history"]) if "train_runtime" in entry]
+    if ends and run.get("best_step"):
+        run = run | {"history": run["history"][: ends[-1]]}
+    return held_out_logs(run, test=False)
 
 
 def progress_metric(run: Record) -> str:
@@ -52,10 +54,6 @@ def progress_metric(run: Record) -> str:
 def training_curve(run: Record) -> Curve:
     logs = training_logs(run)
     return curve(logs, "loss") if progress_metric(run) == "loss" else mean_curve(logs, "gain", run)
-
-
-def validation_curve(run: Record) -> Curve:
-    return mean_curve(validation_logs(run), progress_metric(run), run)
 
 
 def curve(logs: Logs, key: str) -> Curve:
@@ -72,8 +70,3 @@ def mean_curve(logs: Logs, metric: str, run: Record) -> Curve:
             values = np.array([metrics[key] for key in own], dtype=float)
             means[step] = {metric: np.average(values, weights=list(own.values()))}
     return curve(means, metric)
-
-
-def _during_training(history: list[Record]) -> list[Record]:
-    ends = [index for index, entry in enumerate(history) if "train_runtime" in entry]
-    return history[: ends[-1]] if ends else history

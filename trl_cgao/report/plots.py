@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..records import Record
-from .history import curve, kept_step, progress_metric, training_curve, training_logs, validation_curve
+from .history import curve, kept_step, mean_curve, progress_metric, training_curve, training_logs, validation_logs
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
@@ -72,7 +72,7 @@ def over_time(figure: Figure, run: Record, metric: str) -> None:
 
 @_chart
 def learning_curves(figure: Figure, run: Record) -> None:
-    axes, validation = figure.subplots(), validation_curve(run)
+    axes, validation = figure.subplots(), mean_curve(validation_logs(run), progress_metric(run), run)
     axes.plot(*training_curve(run), label="training", marker="." if len(training_logs(run)) < 20 else "")
     if len(validation.steps):
         axes.plot(*validation, "o-", label="validation", markersize=4)
