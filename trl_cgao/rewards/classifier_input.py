@@ -7,9 +7,9 @@ from typing import Any
 
 from ..checks import check_choice
 from ..data.rows import Row, Text
-from ..data.styles import STYLES, as_plain_text, is_transcript, merge_turns
-from ..data.tokens import RowTokenizer
-from ..data.truncation import cut_prompt
+from ..data.styles import STYLES, as_plain_text, is_transcript, merge_turns, restyle
+from ..data.tokens import RowTokenizer, is_far_too_long
+from ..data.truncation import Chat, cut_prompt
 from .batching import length_limit
 from .heads import Heads
 
@@ -35,51 +35,47 @@ class ClassifierInput:
         self.template_options: dict[str, Any] = {}
         self._max_length = length_limit(model, tokenizer, heads.max_length if heads else None)
         self._style = style or (heads.style if heads else _published_style(model.config, tokenizer))
-        self._rows = {style: RowTokenizer(self.tokenizer, style) for style in (None, "dialogue")}
-        if self._style == "chat" or tokenizer.chat_template is not None:
-            self._rows["chat"] = RowTokenizer(self.tokenizer, "chat")
+        can_chat = self._style == "chat" or tokenizer.chat_template is not None
+        self._rows = RowTokenizer(self.tokenizer, "chat" if can_chat else None)
 
     def encode(self, row: Row, prompt: Text, reply: Text, ended: bool) -> dict[str, list[int]]:
         """`input_ids`, and for a pair its `token_type_ids`. `row` may have options for the chat template."""
         style = self._style or self._style_for(prompt)
         if style == "pair":
-            texts = [as_plain_text(prompt), as_plain_text(reply)]
-            return self._truncated(*(self._rows[None].text_end(text, self._max_length) for text in texts))
+            texts = [self._rows.text_end(as_plain_text(text), self._max_length) for text in (prompt, reply)]
+            limit = {"truncation": self._max_length is not None, "max_length": self._max_length}
+            return dict(self.tokenizer(*texts, return_attention_mask=False, **limit))
         if style == "plain":
-            has_messages = not (isinstance(prompt, str) and isinstance(reply, str))
-            return self._text(
-                f"{as_plain_text(prompt)} {as_plain_text(reply)}" if has_messages else f"{prompt}{reply}", ended
-            )
-        styled = self._rows[style].styled({"prompt": prompt, "chosen": reply})
-        whole = styled["prompt"] + styled["chosen"]
-        return self._text(whole, ended) if isinstance(whole, str) else self._chat(whole, row, ended)
+            are_texts = isinstance(prompt, str) and isinstance(reply, str)
+            whole: Text = f"{prompt}{reply}" if are_texts else f"{as_plain_text(prompt)} {as_plain_text(reply)}"
+        else:
+            exchange = {"prompt": prompt, "chosen": reply}
+            styled = self._rows.styled(exchange) if style == "chat" else restyle(exchange, style)
+            whole = styled["prompt"] + styled["chosen"]
+        ids = self._text_ids(whole, ended) if isinstance(whole, str) else self._chat_ids(whole, row, ended)
+        return {"input_ids": cut_prompt(ids, self._max_length or len(ids), self._rows.first_token_id)}
 
     def _style_for(self, prompt: Text) -> str:
         """For a model that does not say how it was trained. Text is left as it is, unless it is a conversation."""
         if isinstance(prompt, str) and (self._heads or not is_transcript(prompt)):
             return "plain"
-        return "chat" if "chat" in self._rows else "dialogue"
+        return self._rows.style or "dialogue"
 
-    def _text(self, text: str, ended: bool) -> dict[str, list[int]]:
-        rows, eos = self._rows[None], self.tokenizer.eos_token or ""
-        text = rows.text_end(text.removesuffix(eos) + eos if self._heads and ended else text, self._max_length)
-        (ids,) = rows.encode_texts([text])
-        return {"input_ids": cut_prompt(ids, self._max_length or len(ids), rows.first_token_id)}
+    def _text_ids(self, text: str, ended: bool) -> list[int]:
+        if self._heads and ended and (eos := self.tokenizer.eos_token):
+            text = text.removesuffix(eos) + eos
+        return self._rows.encode_texts([self._rows.text_end(text, self._max_length)])[0]
 
-    def _truncated(self, question: str, answer: str) -> dict[str, list[int]]:
-        limit = {"truncation": self._max_length is not None, "max_length": self._max_length}
-        return dict(self.tokenizer(question, answer, return_attention_mask=False, **limit))
-
-    def _chat(self, chat: Any, row: Row, ended: bool) -> dict[str, list[int]]:
-        rows = replace(self._rows["chat"], template_options=self.template_options)
-        still_open = self._heads is not None and not ended and bool(as_plain_text(chat[-1:]))
-        flags = {"continue_final_message": still_open}
+    def _chat_ids(self, chat: Chat, row: Row, ended: bool) -> list[int]:
+        rows, limit = replace(self._rows, template_options=self.template_options), self._max_length
+        flags = {"continue_final_message": self._heads is not None and not ended and bool(as_plain_text(chat[-1:]))}
         chat = merge_turns(chat)
-        if self._max_length is None:
-            return {"input_ids": rows.encode_chat(chat, row, **flags)}
+        if limit is None:
+            return rows.encode_chat(chat, row, **flags)
+        if not is_far_too_long(chat, limit) and len(ids := rows.encode_chat(chat, row, **flags)) <= limit:
+            return ids
         # A reply must get a score, so in the last resort the system message loses its start too.
-        chat = rows.fit_chat(chat, row, self._max_length, **flags) or rows.text_end(chat, self._max_length)
-        return {"input_ids": cut_prompt(rows.encode_chat(chat, row, **flags), self._max_length, rows.first_token_id)}
+        return rows.encode_chat(rows.fit_chat(chat, row, limit, **flags) or rows.text_end(chat, limit), row, **flags)
 
 
 def _published_style(config: Any, tokenizer: Any) -> str | None:
