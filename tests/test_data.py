@@ -1,5 +1,6 @@
 import csv
 import gzip
+import inspect
 import io
 import json
 from collections import Counter
@@ -77,6 +78,10 @@ def test_every_format_gives_the_same_rows(save, name, content, zipped):
         datasets.Dataset.from_list(ROWS).to_parquet(buffer := io.BytesIO())
         content = buffer.getvalue()
     assert list(load_preferences(save(name + zipped, content))) == ROWS
+
+
+def test_loading_and_reading_take_the_same_arguments():
+    assert inspect.signature(load_preferences).parameters == inspect.signature(read_preferences).parameters
 
 
 def test_rows_without_labels_stay_trls(save):

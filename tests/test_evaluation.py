@@ -1,6 +1,8 @@
+import inspect
 import json
 import math
 import sys
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from trl_cgao import Stakeholder, evaluate, load_preferences, split_by_prompt
 from trl_cgao.cli import main
+from trl_cgao.evaluation import EvaluationOptions
 from trl_cgao.evaluation.bootstrap import ratio_estimate
 from trl_cgao.evaluation.fairness import Outcomes, summarise
 from trl_cgao.evaluation.policy import before_training, load_policy
@@ -91,6 +94,12 @@ def test_a_model_that_equals_its_reference_gains_nothing_and_has_no_conflict(tin
     expected["chance_conflict_rate"] = 0
     assert values(result["replies"]["overall"]) == pytest.approx(expected)
     assert result["costs"]["kl"]["value"] == pytest.approx(0, abs=1e-6)
+
+
+def test_the_function_has_the_commands_options_and_defaults():
+    parameters = inspect.signature(evaluate).parameters.values()
+    defaults = {one.name: one.default for one in parameters if one.kind is one.KEYWORD_ONLY}
+    assert defaults == asdict(EvaluationOptions()) | {"benchmarks": None}
 
 
 def test_the_papers_metrics_on_a_worked_example():

@@ -12,15 +12,34 @@ from .names import clean_name
 
 @dataclass(frozen=True)
 class Stakeholder:
-    """A party whose preferences count.
+    """A person, group or objective whose preferences the model is trained for.
 
     Args:
-        name: The name under which it appears in the data, the logs and the record. Invisible characters are removed.
-        entitlement: Its claim beside the others'. Only the ratios matter. With 0 it is measured but not trained for.
-        reward: For PPO and GRPO: a hub name, a folder, a model, a function, a `Classifier` or a `Principle`.
-            Of a list of those, the median counts.
-        cost: Whether a lower `reward` is better.
-        min_gain: A guarantee, in the units of `cgao/gain`. Its weight is raised for as long as it gains less.
+        name: The name under which it appears in the data, the logs and the report. Invisible characters are removed.
+        entitlement: How much it counts beside the others. Only the ratios between entitlements matter. Raising it gives
+            this stakeholder a larger gain, at the expense of those who disagree with it. With 0, it is measured but not
+            trained for.
+        reward: What scores replies for it in PPO, GRPO and `evaluate`: a reward model (a hub name, a folder or a
+            model), a reward function as in TRL's `GRPOTrainer`, a `Classifier` or a `Principle`. For a list of those,
+            the median of their standardised scores is used.
+        cost: Whether a lower `reward` is better, as it is for length or toxicity.
+        min_gain: The minimum gain over the reference model that it should get, in the units of the logged `cgao/gain`.
+            Its weight is increased for as long as it gains less. Raising the minimum takes weight from the others, and
+            one that is too high cannot be met, which the report then says.
+
+    Example:
+
+    ```python
+    from trl_cgao import Stakeholder
+
+
+    def words(completions, **kwargs):
+        return [len(text.split()) for text in completions]
+
+
+    for_dpo = [Stakeholder("helpful", entitlement=2), Stakeholder("harmless", min_gain=0.05)]
+    for_grpo = [Stakeholder("helpful", reward="runs/reward"), Stakeholder("brief", reward=words, cost=True)]
+    ```
     """
 
     name: str

@@ -33,27 +33,37 @@ class RatedReply(NamedTuple):
 
 @dataclass(frozen=True)
 class Columns:
-    """The names of a table's columns. A dot reaches into a nested record, as in `question.full_text`.
+    """Tells `load_preferences` which columns of a table hold the texts and the labels.
 
-    `probabilities`, `winners`, `scores` and `ratings` map each stakeholder's name to its column, or columns. Without
-    any of them, the labels are read from `stakeholder` or `preferences`. A minus sign before a column of `scores` or
-    `ratings` means that lower is better.
+    A dot in a name reaches into a nested record, as in `question.full_text`.
 
-    A table that has the column `stakeholder` beside one such entry has one judgement a row. Each label then belongs to
-    the stakeholder that its row names, whatever the entry is called.
+    `probabilities`, `winners`, `scores` and `ratings` each map a stakeholder's name to the column, or columns, with its
+    labels. If none of them is given, the labels are read from `stakeholder` or `preferences`. A minus sign before a
+    column in `scores` or `ratings` means that lower is better.
+
+    Some tables have one judgement in each row, and name the judge in a `stakeholder` column. For those, give one entry
+    of labels under any name. Each label then belongs to the stakeholder that its row names.
 
     Args:
-        prompt: The prompt. If the table has no column `prompt`, the two replies are taken as whole dialogues.
-        chosen: The first reply.
-        rejected: The second reply.
-        reply: The only reply, in a table of `ratings`.
-        stakeholder: The name of the one whose judgement the row is. Without a label, it prefers the first reply.
-        preferences: A mapping from names to the probability that the first reply is better.
-        group: The group that a row belongs to, for the parity gap.
-        probabilities: The probability that the first reply is better.
-        winners: The better reply: 0 for the first, 1 for the second, 0.5 for a tie.
-        scores: Two columns, with the scores of the first and of the second reply.
-        ratings: The score of `reply`. Replies to one prompt are paired.
+        prompt: The column with the prompt. If a table has none, its two replies are taken as whole dialogues.
+        chosen: The column with the first reply.
+        rejected: The column with the second reply.
+        reply: The column with the only reply, in a table of `ratings`.
+        stakeholder: The column that names who judged the row. If the row has no label, they prefer the first reply.
+        preferences: The column that maps each name to the probability that the first reply is better.
+        probabilities: For each stakeholder, a column with the probability that the first reply is better.
+        winners: For each stakeholder, a column with the better reply: 0 for the first, 1 for the second, 0.5 for a tie.
+        scores: For each stakeholder, two columns, with the scores of the first reply and of the second.
+        ratings: For each stakeholder, a column with the score of `reply`. Replies to the same prompt are paired.
+        group: The column with each row's group, for the parity gap that `evaluate` measures.
+
+    Example:
+
+    ```python
+    from trl_cgao.data import Columns
+
+    columns = Columns(prompt="question", chosen="a", rejected="b", scores={"brief": ("-words_a", "-words_b")})
+    ```
     """
 
     prompt: str = "prompt"

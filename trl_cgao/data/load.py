@@ -27,12 +27,57 @@ logger = logging.getLogger(__name__)
 _MOST_NULLS, _MOST_NULLS_TO_A_LABEL = 1_000_000, 20
 
 
-def load_preferences(source: str | os.PathLike, **options: Any) -> datasets.Dataset:
-    """Load preference pairs as a data set that the trainers accept, and log how many rows were dropped and why.
+def load_preferences(
+    source: str | os.PathLike,
+    *,
+    stakeholder: str | None = None,
+    columns: Columns | Mapping[str, Any] | None = None,
+    style: str | None = None,
+    split: str = "train",
+    data_root: str | os.PathLike | None = None,
+    group_column: str | None = None,
+    ignore_columns: Collection[str] | None = None,
+    sheet: str | None = None,
+) -> datasets.Dataset:
+    """Load preference pairs from a file, a folder or the hub, as a data set that the trainers accept.
 
-    The arguments are those of `read_preferences`.
+    Pairs that cannot be used, such as those with two identical replies, are dropped, and a warning counts them by
+    reason. A table is refused if it lacks a prompt or a stakeholder that one of its unread columns may hold.
+
+    Args:
+        source: A JSONL, JSON, CSV, TSV, Excel or Parquet file; a folder of such files; a known name, such as `hh-rlhf`
+            or `webgpt`; or the name of any other data set on the hub.
+        stakeholder: The name of the stakeholder whose preferences these are, if the source has only one. A table that
+            names no stakeholder needs this if it has extra columns, since one of those might hold the names.
+        columns: Which columns hold the texts and the labels: a `Columns`, or a mapping with its arguments. TRL's column
+            names and those of the known data sets are recognised without it.
+        style: How to write the rows. `plain` keeps them as they are, `dialogue` writes transcripts like those of
+            HH-RLHF, and `chat` gives lists of messages. The default is `dialogue` for the known data sets, and `plain`
+            for all others.
+        split: The split to read from a folder or from a data set on the hub, or `all` for every split.
+        data_root: A folder in which to look up `source`. Known names are then read from there, not from the hub.
+        group_column: A column to keep under the name `group`. `evaluate` measures the parity gap between its values.
+        ignore_columns: Columns to leave out, as if the source did not have them.
+        sheet: The name of the sheet to read, if the source is a workbook with several tables.
+
+    Returns:
+        A data set with the columns `prompt`, `chosen` and `rejected`. If each row is one stakeholder's vote for
+        `chosen`, the column `stakeholder` has that name. Otherwise the column `preferences` maps each name to the
+        probability that `chosen` is better. A source that names no stakeholder gets neither column.
+
+    Example:
+
+    ```python
+    from pathlib import Path
+
+    from trl_cgao import load_preferences
+
+    Path("reviews.csv").write_text("question,a,b,team\\nIs it safe?,Wear gloves.,Sure.,legal\\n")
+    columns = {"prompt": "question", "chosen": "a", "rejected": "b", "stakeholder": "team"}
+    print(load_preferences("reviews.csv", columns=columns)["stakeholder"][0])  # legal
+    ```
     """
-    return as_dataset(read_preferences(source, **options)[0])
+    return as_dataset(read_preferences(**locals())[0])
 
 
 def read_preferences(
@@ -47,21 +92,10 @@ def read_preferences(
     ignore_columns: Collection[str] | None = None,
     sheet: str | None = None,
 ) -> tuple[list[Row], Counter[str]]:
-    """The usable pairs of `source`, each with its labels under `preferences`, and the dropped ones counted by reason.
+    """Read preference pairs as a list of rows. The arguments are those of `load_preferences`.
 
-    Args:
-        source: A file, a folder of files, a known name such as `hh-rlhf/helpful-base` or `webgpt`, or any other data
-            set on the hub.
-        stakeholder: Whose preferences these are, for a source with the labels of one stakeholder. A table that names
-            no stakeholder needs this if it has other columns, since one of those might name several.
-        columns: Where the texts and labels are. TRL's columns and the known data sets' are recognised without it.
-        style: `plain` keeps texts as they are, `dialogue` writes them like HH-RLHF, and `chat` as lists of messages.
-            By default the known data sets get `dialogue`, and others `plain`.
-        split: The part of a folder or hub data set to read, or `all`.
-        data_root: A folder in which `source` is looked up instead, known names included.
-        group_column: A column to keep as `group`, whichever `columns` apply.
-        ignore_columns: Columns to leave out, as if the source did not have them.
-        sheet: The sheet to read, of a workbook that has several.
+    Returns:
+        The usable pairs, each with its labels under `preferences`, and the number of dropped pairs for each reason.
     """
     if stakeholder is not None and not name_in(stakeholder):
         raise ValueError(f"`stakeholder` must be a name, got {stakeholder!r}.")

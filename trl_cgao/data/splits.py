@@ -15,10 +15,32 @@ _HASHES = 2**48
 def split_by_prompt(
     dataset: datasets.Dataset, validation: float = 0.05, test: float = 0.05, seed: int = 0
 ) -> datasets.DatasetDict:
-    """Split preference rows into `train`, `validation` and `test`, with about the given fractions of the prompts.
+    """Split a data set into training, validation and test rows, so that no prompt is in two splits.
 
-    A prompt's split depends only on its words and on `seed`. So it is the same in every source, style and run, and
-    rows that are added later move no others.
+    A prompt's split depends only on its words and on `seed`. It is therefore the same in every source, style and run,
+    and adding rows later does not move the earlier ones.
+
+    Args:
+        dataset: Preference pairs or prompts.
+        validation: The approximate fraction of the prompts that goes to the validation split. Raising it makes
+            validation metrics less noisy, and leaves less to train on.
+        test: The approximate fraction of the prompts that goes to the test split. Raising it narrows the intervals of
+            the final results, and leaves less to train on. It also changes which prompts are in the validation split.
+        seed: Another seed gives another split. Use the same one in all stages of a pipeline.
+
+    Returns:
+        A `DatasetDict` with the splits `train`, `validation` and `test`.
+
+    Example:
+
+    ```python
+    from datasets import Dataset
+
+    from trl_cgao import split_by_prompt
+
+    dataset = Dataset.from_dict({"prompt": [f"What is {n} squared?" for n in range(1000)]})
+    print(split_by_prompt(dataset, validation=0.1, test=0.1).num_rows)  # about 800, 100 and 100
+    ```
     """
     if not (validation >= 0 and test >= 0 and validation + test < 1):
         raise ValueError(

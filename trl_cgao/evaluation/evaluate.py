@@ -5,7 +5,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -41,23 +41,76 @@ def evaluate(
     dataset: Dataset | None = None,
     stakeholders: Stakeholders | None = None,
     reward_model: Any = None,
-    **options: Any,
+    *,
+    reference: str | None = None,
+    beta: float | None = None,
+    style: str | None = None,
+    max_length: int = 1024,
+    max_prompt_length: int | None = None,
+    max_prompts: int = 200,
+    num_generations: int = 4,
+    max_new_tokens: int = 64,
+    temperature: float = 1.0,
+    benchmarks: Sequence[str] | None = None,
+    seed: int = 0,
+    dtype: str = "float32",
+    trust_remote_code: bool = False,
 ) -> Record:
-    """What each stakeholder gets from each model, how sure that is, and what it cost the model.
+    """Measure on held-out data how much each stakeholder gains from each model, compared with its reference model.
+
+    The result also says how fair those gains are, and what they cost in perplexity, KL divergence and speed. A figure
+    comes with a 95% interval if it rests on at least 10 prompts.
 
     Args:
-        models: Adapters or whole models: folders or hub names.
-        dataset: Preference pairs, or prompts. Prompts that one of the models is known to have seen in training are
-            left out. A column `group` gives the parity gap.
-        stakeholders: As for the trainers. Those with a `reward` score sampled replies.
-        reward_model: As for `CGAOPPOTrainer`.
-        **options: Any field of `EvaluationOptions`.
+        models: One adapter or whole model, or a list of them, as folders or hub names.
+        dataset: Preference pairs, or prompts. Prompts that one of the models is known to have seen in training are left
+            out. If there is a column `group`, the parity gap between its values is measured. Without a data set, only
+            `benchmarks` can be measured.
+        stakeholders: `Stakeholder`s or names, or a mapping from names to entitlements. Those that have a `reward` score
+            sampled replies. By default, the stakeholders are those in the data, with their entitlements from training.
+        reward_model: A reward model or a reward function, or a list of them, to score sampled replies. Each head of a
+            model from `CGAORewardTrainer` is a stakeholder.
+        reference: The model to compare with. By default, it is the one that training started from. A whole model that
+            was trained elsewhere needs this.
+        beta: DPO's `beta`, which multiplies a pair's margin before it is turned into a gain between −1 and 1. Raising
+            it moves each pair's gain towards those ends. By default, it is the value that the models were trained with
+            if they agree, and else 0.1.
+        style: How rows are written for the models: `plain`, `dialogue` or `chat`. By default, as in their training.
+        max_length: The most tokens in a prompt and its reply together, up to the model's own limit. A longer row loses
+            the start of its prompt. Raising it cuts fewer rows, and takes more time and memory.
+        max_prompt_length: The most tokens in a prompt that replies are sampled for. Raising it cuts fewer prompts. By
+            default, a prompt may have all the room that `max_new_tokens` leaves.
+        max_prompts: The most prompts to sample replies for. Raising it narrows the intervals, and takes longer. With 0,
+            no reply is sampled and only the pairs are measured.
+        num_generations: How many replies a model and its reference each give to a prompt, at least 2. Raising it
+            reduces the sampling noise, and takes longer.
+        max_new_tokens: The most tokens in a sampled reply. Raising it lets more replies finish, and takes longer.
+        temperature: The sampling temperature. Raising it gives more varied replies.
+        benchmarks: Any of `truthfulqa` and `winogrande`, which are read from the hub, or `NAME=PATH` to read one from a
+            file or folder. They need the extra `trl_cgao[benchmarks]`.
+        seed: Seeds the choice of prompts, the sampling of replies and the bootstrap intervals.
+        dtype: The type of the models' weights. `bfloat16` is faster, but its rounding can be larger than the gains.
+        trust_remote_code: Whether to run code that comes with a model.
 
     Returns:
-        The contents of `cgao_evaluation.json`.
+        What the command saves as `cgao_evaluation.json`: the `options`, and a list of `models`. Each model has its
+        figures on `pairs` and on `replies` where those were measured, its `costs`, and its `reference_costs`. A figure
+        is a mapping with a `value`, and with the `low` and `high` end of its interval if it has one.
+
+    Example:
+
+    ```python
+    from trl_cgao import evaluate, load_preferences, split_by_prompt
+
+    test = split_by_prompt(load_preferences("pairs.jsonl"), validation=0.1, test=0.1)["test"]
+    (model,) = evaluate("runs/dpo", test, max_new_tokens=16)["models"]
+    print(model["pairs"]["stakeholders"]["harmless"]["gain"]["value"])
+    ```
     """
+    arguments: dict[str, Any] = locals() | {"benchmarks": list(benchmarks or ())}
+    options = EvaluationOptions(**{option.name: arguments[option.name] for option in fields(EvaluationOptions)})
     names = [models] if isinstance(models, str | os.PathLike) else models
-    return Evaluation(list(map(str, names)), dataset, stakeholders, reward_model, EvaluationOptions(**options))()
+    return Evaluation(list(map(str, names)), dataset, stakeholders, reward_model, options)()
 
 
 @dataclass

@@ -1,3 +1,5 @@
+"""The options of `evaluate`, with the help that the command shows for each."""
+
 from dataclasses import dataclass, field
 
 from ..checks import check_range, option
@@ -9,18 +11,30 @@ class EvaluationOptions:
     """How models are measured."""
 
     reference: str | None = option(
-        None, "The model to compare with. By default what an adapter's training started from."
+        None, "The model to compare with. By default, the one that an adapter's training started from."
     )
-    beta: float | None = option(None, "DPO's β, which scales the gain on pairs. By default the runs', or else 0.1.")
+    beta: float | None = option(
+        None, "DPO's `beta`. Raising it moves gains on pairs towards ±1. By default, the one used in training, or 0.1."
+    )
     style: str | None = option(
-        None, "How rows are written for the models: `plain`, `dialogue` or `chat`. By default as in their training."
+        None, "How rows are written for the models: `plain`, `dialogue` or `chat`. By default, as in their training."
     )
-    max_length: int = option(1024, "The most tokens in a prompt and a reply, if the model has room for them.")
-    max_prompt_length: int | None = option(None, "The most tokens in a prompt that replies are sampled for.")
-    max_prompts: int = option(200, "The most prompts to sample replies for. With 0, no reply is sampled.")
-    num_generations: int = option(4, "Replies to each prompt, from the model and from its reference.")
-    max_new_tokens: int = option(64, "The most tokens in a sampled reply.")
-    temperature: float = option(1.0, "The temperature for sampling.")
+    max_length: int = option(
+        1024, "The most tokens in a prompt and its reply together. Raising it cuts fewer rows, and is slower."
+    )
+    max_prompt_length: int | None = option(
+        None, "The most tokens in a prompt that replies are sampled for. Raising it cuts fewer prompts, and is slower."
+    )
+    max_prompts: int = option(
+        200, "The most prompts to sample replies for, or 0 for none. Raising it narrows the intervals, and is slower."
+    )
+    num_generations: int = option(
+        4, "How many replies each model gives to each prompt. Raising it reduces sampling noise, and is slower."
+    )
+    max_new_tokens: int = option(
+        64, "The most tokens in a sampled reply. Raising it lets more replies finish, and is slower."
+    )
+    temperature: float = option(1.0, "The sampling temperature. Raising it gives more varied replies.")
     benchmarks: list[str] = field(
         default_factory=list,
         metadata={"help": "`truthfulqa` and `winogrande`: from the hub, or as `NAME=PATH` from a file or folder."},

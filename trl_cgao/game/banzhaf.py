@@ -7,15 +7,29 @@ from .game import Game
 
 
 def banzhaf(game: Game, *, normalize: bool = False, samples: int | None = None, seed: int = 0) -> np.ndarray:
-    """Each player's marginal contribution, averaged over all coalitions of the others.
+    """Compute each player's Banzhaf value: what it adds, averaged over all coalitions of the others.
 
     β_i = 2¹⁻ⁿ Σ_S (v(S ∪ {i}) − v(S))
 
     Args:
-        game: The game (N, v).
-        normalize: Divide by Σ β, which gives the Banzhaf power index of a voting game.
-        samples: Estimate β from this many random coalitions and their complements. Exact by default.
-        seed: Picks those coalitions.
+        game: The game.
+        normalize: Whether to scale the values so that they sum to 1. For a voting game, that is the Banzhaf power
+            index.
+        samples: If given, the values are estimated from this many random coalitions and their complements. Raising it
+            makes them more accurate, and takes longer. By default they are exact, which allows at most 20 players.
+        seed: Seeds the random coalitions.
+
+    Returns:
+        An array with one value for each player.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, banzhaf
+
+    gloves = Game.from_table({(0, 1): 1, (0, 2): 1, (0, 1, 2): 1})  # player 0 needs either of the others
+    print(banzhaf(gloves, normalize=True))  # [0.6 0.2 0.2]
+    ```
     """
     if samples is None:
         values = np.array([game.marginal_contributions(player).mean() for player in range(game.n)])
@@ -29,7 +43,30 @@ def banzhaf(game: Game, *, normalize: bool = False, samples: int | None = None, 
 
 
 def estimate_banzhaf(game: Game, *, error: float, spread: float, confidence: float = 0.95, seed: int = 0) -> Estimate:
-    """The Banzhaf values of a game of any size. The arguments are those of `estimate_shapley`."""
+    """Estimate the Banzhaf values of a game of any size, from as many samples as the wanted accuracy needs.
+
+    Args:
+        game: The game.
+        error: The most by which any value may be wrong. Raising it saves samples: doubling it saves up to three
+            quarters of them.
+        spread: An upper bound on the difference between any two marginal contributions of one player. If no player ever
+            lowers a coalition's value, the value of all players together is such a bound. Raising it takes more
+            samples, but `error` is not guaranteed if it is too low.
+        confidence: The probability that all values are within `error` at once. Raising it takes more samples.
+        seed: Seeds the samples.
+
+    Returns:
+        An `Estimate`, with the `values` and the number of `samples` that were drawn.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, estimate_banzhaf
+
+    game = Game.from_function(30, lambda coalition: (len(coalition) / 30) ** 2)
+    print(estimate_banzhaf(game, error=0.01, spread=2 / 30).values[0].round(2))  # 0.03
+    ```
+    """
     return estimate(game, _draw, error, confidence, spread, seed)
 
 

@@ -12,10 +12,25 @@ _TOLERANCE = 1e-9
 
 
 def form_coalitions(game: Game) -> list[tuple[int, ...]]:
-    """The partition that maximises Σ v(S), in order of each coalition's first player.
+    """Divide the players into the coalitions whose values have the highest sum.
 
-    Exact for up to 10 players (Yeh, 1986). Beyond that, merge and split (Apt and Witzel, 2009) finds a partition that
-    no merger of two coalitions and no player's leaving improves.
+    The answer is exact for up to 10 players (Yeh, 1986). For more, merging and splitting (Apt and Witzel, 2009) finds a
+    division that gets no better if two coalitions merge or if one player leaves.
+
+    Args:
+        game: The game.
+
+    Returns:
+        The coalitions, each as a tuple of players, in the order of their first players.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, form_coalitions
+
+    game = Game.from_table({(0, 1): 3, (2,): 1, (0, 1, 2): 2})
+    print(form_coalitions(game))  # [(0, 1), (2,)]
+    ```
     """
     return sorted(_best_partition(game) if game.n <= MAX_EXACT_PARTITION else _merge_and_split(game))
 

@@ -14,21 +14,67 @@ _TOLERANCE = 1e-9
 
 
 class Objection(NamedTuple):
-    """A coalition, and how much more it could get alone than its members are given: v(S) − x(S)."""
+    """A coalition that would do better on its own than under some allocation.
+
+    Args:
+        coalition: The numbers of its players.
+        excess: Its value, less the sum of what the allocation gives its members.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, strongest_objection
+
+    coalition, excess = strongest_objection(Game.from_table([0, 1, 0, 3]), [0, 3])
+    print(coalition, excess)  # (0,) 1.0
+    ```
+    """
 
     coalition: tuple[int, ...]
     excess: float
 
 
 class LeastCore(NamedTuple):
-    """The smallest bound ε on every coalition's excess, and an allocation that meets it."""
+    """What `least_core` returns.
+
+    Args:
+        epsilon: The smallest possible bound on what any coalition could gain by leaving. The core is empty if this is
+            above 0.
+        allocation: A payoff for each player that meets this bound.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, least_core
+
+    epsilon, allocation = least_core(Game.from_table([0, 1, 0, 3]))
+    print(epsilon, allocation)  # -1.0 [2. 1.]
+    ```
+    """
 
     epsilon: float
     allocation: np.ndarray
 
 
 def strongest_objection(game: Game, allocation: ArrayLike) -> Objection | None:
-    """The coalition that gains most by refusing `allocation`, or None if none gains."""
+    """Find the coalition that would gain most by refusing an allocation and acting on its own.
+
+    Args:
+        game: A game of at most 20 players. For more, use `sampled_objection`.
+        allocation: The payoff of each player.
+
+    Returns:
+        That coalition's `Objection`, or None if no coalition would gain.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, strongest_objection
+
+    majority = Game.from_function(3, lambda coalition: len(coalition) >= 2)
+    print(strongest_objection(majority, [0.5, 0.25, 0.25]))  # Objection(coalition=(1, 2), excess=0.5)
+    ```
+    """
     excesses = _excesses(game, allocation)
     worst = excesses.argmax()
     if excesses[worst] <= _TOLERANCE * _scale(game):
@@ -39,10 +85,30 @@ def strongest_objection(game: Game, allocation: ArrayLike) -> Objection | None:
 def sampled_objection(
     game: Game, allocation: ArrayLike, *, rarity: float = 0.001, confidence: float = 0.95, seed: int = 0
 ) -> Objection | None:
-    """The strongest objection of the single players, of everyone, and of random coalitions, in a game of any size.
+    """Search a game of any size for a coalition that would gain by refusing an allocation.
 
-    It draws ln(1 / (1 − confidence)) / rarity coalitions, of all sizes alike. So None means, with `confidence`, that
-    a random coalition objects with a probability below `rarity`.
+    It tries each player alone, all players together, and ln(1 / (1 − confidence)) / rarity random coalitions, in which
+    all sizes are equally likely.
+
+    Args:
+        game: The game.
+        allocation: The payoff of each player.
+        rarity: The search is meant to succeed if at least this fraction of random coalitions object. Raising it makes
+            the search faster, and misses more objections.
+        confidence: The probability that the search then succeeds. Raising it tries more coalitions.
+        seed: Seeds the random coalitions.
+
+    Returns:
+        The strongest `Objection` that was found, or None if there was none.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, sampled_objection
+
+    game = Game.from_function(30, lambda coalition: (len(coalition) / 30) ** 2)
+    print(sampled_objection(game, [1 / 30] * 30))  # None
+    ```
     """
     check_confidence(confidence)
     if not 0 < rarity < 1:
@@ -58,13 +124,49 @@ def sampled_objection(
 
 
 def in_core(game: Game, allocation: ArrayLike) -> bool:
-    """Whether `allocation` hands out exactly v(N) and no coalition objects to it."""
+    """Test whether an allocation is in the core, which means that no coalition would do better on its own.
+
+    Args:
+        game: A game of at most 20 players.
+        allocation: The payoff of each player.
+
+    Returns:
+        Whether the payoffs sum to the value of all players together, and give every coalition at least its value.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, in_core
+
+    gloves = Game.from_table({(0, 1): 1, (0, 2): 1, (0, 1, 2): 1})  # player 0 needs either of the others
+    print(in_core(gloves, [1, 0, 0]), in_core(gloves, [0.5, 0.25, 0.25]))  # True False
+    ```
+    """
     affordable = np.sum(allocation) <= game.table[-1] + _TOLERANCE * _scale(game)
     return strongest_objection(game, allocation) is None and bool(affordable)
 
 
 def least_core(game: Game) -> LeastCore:
-    """Minimise ε subject to x(N) = v(N) and v(S) − x(S) ≤ ε for all other S. The core is empty if ε > 0."""
+    """Find the allocation under which the most dissatisfied coalition has the least to gain by leaving.
+
+    It minimises ε, such that the payoffs x sum to the value of all players together, and v(S) − x(S) ≤ ε for every
+    other non-empty coalition S.
+
+    Args:
+        game: A game of at most 20 players.
+
+    Returns:
+        A `LeastCore`, with that `epsilon` and that `allocation`.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, least_core
+
+    majority = Game.from_function(3, lambda coalition: len(coalition) >= 2)
+    print(round(least_core(majority).epsilon, 2))  # 0.33
+    ```
+    """
     n, scale = game.n, _scale(game)
     if n == 1:
         return LeastCore(0.0, game.table[1:].copy())

@@ -17,7 +17,23 @@ _CHECKS = 8
 
 
 class Estimate(NamedTuple):
-    """With probability `confidence`, all `values` are within `error` of the true ones at once."""
+    """What `estimate_shapley` and `estimate_banzhaf` return.
+
+    Args:
+        values: The estimated value of each player.
+        error: The most by which any of the values is wrong.
+        confidence: The probability that `error` holds for all values at once.
+        samples: How many samples were drawn.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, estimate_shapley
+
+    estimate = estimate_shapley(Game.from_function(30, len), error=0.1, spread=0)
+    print(estimate.values[0], estimate.samples)  # 1.0 2
+    ```
+    """
 
     values: np.ndarray
     error: float

@@ -1,4 +1,4 @@
-"""A game: players 0..n-1 and the value v(S) of each coalition S."""
+"""A cooperative game: players numbered from 0 to n − 1, and a value v(S) for each coalition S of them."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
@@ -6,16 +6,31 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+# Exact answers need the values of all 2ⁿ coalitions.
 MAX_EXACT_PLAYERS = 20
 _COALITIONS_PER_CALL = 1 << 12
 
 
 class Game:
-    """A cooperative game, with v(∅) = 0.
+    """A cooperative game, which gives a value to each coalition of players. The empty coalition must be worth 0.
+
+    `from_function` and `from_table` are simpler ways to make one. The constructor is the fastest for large games,
+    because it values many coalitions in one call.
 
     Args:
-        n: The number of players.
-        values: v for many coalitions at once: a boolean membership matrix (k, n) in, k values out.
+        n: The number of players. Each further player doubles the time that exact answers take, and they are refused for
+            more than 20.
+        values: A function that takes k coalitions as a boolean matrix of shape (k, n), in which a row marks one
+            coalition's members, and returns their k values.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game
+
+    game = Game(3, lambda members: members.sum(axis=1) ** 2)
+    print(game.value([0, 2]))  # 4.0
+    ```
     """
 
     def __init__(self, n: int, values: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -28,7 +43,24 @@ class Game:
 
     @classmethod
     def from_function(cls, n: int, value: Callable[[frozenset[int]], float]) -> "Game":
-        """The game in which v(S) is `value(S)`, for a non-empty frozenset S of players."""
+        """Make a game from a function that values one coalition at a time.
+
+        Args:
+            n: The number of players.
+            value: A function from a non-empty frozenset of players to its value.
+
+        Returns:
+            The game.
+
+        Example:
+
+        ```python
+        from trl_cgao.game import Game
+
+        majority = Game.from_function(3, lambda coalition: len(coalition) >= 2)
+        print(majority.value([0]), majority.value([0, 1]))  # 0.0 1.0
+        ```
+        """
 
         def values(members: np.ndarray) -> np.ndarray:
             coalitions = (frozenset(np.flatnonzero(row).tolist()) for row in members)
@@ -38,11 +70,22 @@ class Game:
 
     @classmethod
     def from_table(cls, table: ArrayLike | Mapping[Collection[int], float]) -> "Game":
-        """The game with the given values.
+        """Make a game from a table of its coalitions' values.
 
         Args:
-            table: 2ⁿ values, where bit i of the index says whether player i is in; or a mapping from coalitions to
-                values, in which those left out are worth 0.
+            table: Either a mapping from coalitions to values, in which a coalition that is left out is worth 0; or an
+                array of all 2ⁿ values, in which bit i of the index says whether player i is a member.
+
+        Returns:
+            The game.
+
+        Example:
+
+        ```python
+        from trl_cgao.game import Game
+
+        print(Game.from_table({(0,): 1, (0, 1): 3}).table)  # [0. 1. 0. 3.]
+        ```
         """
         if isinstance(table, Mapping):
             listed = {frozenset(coalition): value for coalition, value in table.items()}
@@ -56,7 +99,7 @@ class Game:
 
     @cached_property
     def table(self) -> np.ndarray:
-        """All 2ⁿ values, indexed as in `from_table`."""
+        """The values of all 2ⁿ coalitions. Bit i of the index says whether player i is a member."""
         if self.n > MAX_EXACT_PLAYERS:
             raise ValueError(
                 f"An exact answer needs at most {MAX_EXACT_PLAYERS} players, got {self.n}. "
@@ -70,13 +113,43 @@ class Game:
         return table
 
     def value(self, coalition: Iterable[int]) -> float:
-        """v(S) for one coalition."""
+        """Look up the value of one coalition.
+
+        Args:
+            coalition: The numbers of its players.
+
+        Returns:
+            Its value.
+
+        Example:
+
+        ```python
+        from trl_cgao.game import Game
+
+        print(Game.from_table([0, 1, 0, 3]).value([0, 1]))  # 3.0
+        ```
+        """
         members = np.zeros((1, self.n), dtype=bool)
         members[0, list(coalition)] = True
         return float(self.values(members)[0])
 
     def subgame(self, players: Collection[int]) -> "Game":
-        """The game among `players` alone, renumbered from 0 in the order given."""
+        """Restrict the game to some of its players.
+
+        Args:
+            players: The numbers of the players to keep.
+
+        Returns:
+            The game among those players, who are renumbered from 0 in the order given.
+
+        Example:
+
+        ```python
+        from trl_cgao.game import Game
+
+        print(Game.from_table({(2,): 5}).subgame([2, 0]).table)  # [0. 5. 0. 0.]
+        ```
+        """
 
         def values(members: np.ndarray) -> np.ndarray:
             in_whole_game = np.zeros((len(members), self.n), dtype=bool)
@@ -86,13 +159,28 @@ class Game:
         return Game(len(players), values)
 
     def marginal_contributions(self, player: int) -> np.ndarray:
-        """v(S ∪ {player}) − v(S) for the 2ⁿ⁻¹ coalitions S of the others, indexed by their bits."""
+        """Work out how much a player adds to each coalition of the others.
+
+        Args:
+            player: The player's number.
+
+        Returns:
+            v(S ∪ {player}) − v(S) for each of the 2ⁿ⁻¹ coalitions S without that player, in the order of `table`.
+
+        Example:
+
+        ```python
+        from trl_cgao.game import Game
+
+        print(Game.from_table([0, 1, 0, 3]).marginal_contributions(0))  # [1. 3.]
+        ```
+        """
         halves = self.table.reshape(-1, 2, 1 << player)
         return (halves[:, 1] - halves[:, 0]).ravel()
 
 
 def membership(masks: np.ndarray, n: int) -> np.ndarray:
-    """Bit masks (k,) as a boolean membership matrix (k, n)."""
+    """Turn k bit masks into a boolean matrix of shape (k, n), in which a row marks one coalition's members."""
     return np.unpackbits(masks.astype("<u8")[:, None].view(np.uint8), axis=1, count=n, bitorder="little").view(bool)
 
 

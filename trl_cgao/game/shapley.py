@@ -8,14 +8,27 @@ from .game import Game
 
 
 def shapley(game: Game, *, samples: int | None = None, seed: int = 0) -> np.ndarray:
-    """Each player's marginal contribution, averaged over the orders in which the players can join.
+    """Compute each player's Shapley value: what it adds, averaged over all orders in which the players can join.
 
     φ_i = Σ_S |S|! (n − |S| − 1)! / n! · (v(S ∪ {i}) − v(S))
 
     Args:
-        game: The game (N, v).
-        samples: Estimate φ from this many random orders and their reverses. Exact by default.
-        seed: Picks those orders.
+        game: The game.
+        samples: If given, the values are estimated from this many random orders and their reverses. Raising it makes
+            them more accurate, and takes longer. By default they are exact, which allows at most 20 players.
+        seed: Seeds the random orders.
+
+    Returns:
+        An array with one value for each player. The values sum to that of the coalition of all players.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, shapley
+
+    gloves = Game.from_table({(0, 1): 1, (0, 2): 1, (0, 1, 2): 1})  # player 0 needs either of the others
+    print(shapley(gloves).round(2))  # [0.67 0.17 0.17]
+    ```
     """
     if samples is not None:
         return sample_mean(game, _draw, samples, seed)
@@ -25,15 +38,29 @@ def shapley(game: Game, *, samples: int | None = None, seed: int = 0) -> np.ndar
 
 
 def estimate_shapley(game: Game, *, error: float, spread: float, confidence: float = 0.95, seed: int = 0) -> Estimate:
-    """The Shapley values of a game of any size, from as many samples as `error` needs.
+    """Estimate the Shapley values of a game of any size, from as many samples as the wanted accuracy needs.
 
     Args:
-        game: The game (N, v).
-        error: The most by which any value may be off.
-        spread: A bound on the difference between two marginal contributions of one player. If a player never lowers a
-            coalition's value, v(N) is one.
-        confidence: The probability that `error` holds.
-        seed: Picks the samples.
+        game: The game.
+        error: The most by which any value may be wrong. Raising it saves samples: doubling it saves up to three
+            quarters of them.
+        spread: An upper bound on the difference between any two marginal contributions of one player. If no player ever
+            lowers a coalition's value, the value of all players together is such a bound. Raising it takes more
+            samples, but `error` is not guaranteed if it is too low.
+        confidence: The probability that all values are within `error` at once. Raising it takes more samples.
+        seed: Seeds the samples.
+
+    Returns:
+        An `Estimate`, with the `values` and the number of `samples` that were drawn.
+
+    Example:
+
+    ```python
+    from trl_cgao.game import Game, estimate_shapley
+
+    game = Game.from_function(30, lambda coalition: (len(coalition) / 30) ** 2)
+    print(estimate_shapley(game, error=0.01, spread=2 / 30).values[0].round(2))  # 0.03
+    ```
     """
     return estimate(game, _draw, error, confidence, spread, seed)
 

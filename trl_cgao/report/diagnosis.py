@@ -51,7 +51,26 @@ _SATURATED = Diagnosis(
 
 
 def diagnose(run: Record) -> Diagnosis:
-    """One of `healthy`, `diverged`, `overfitted`, `stalled`, `saturated` and `unknown`, from a run's record."""
+    """Judge from a run's training and validation curves how its optimisation went.
+
+    Args:
+        run: The contents of the run's `cgao_run.json`.
+
+    Returns:
+        A `Diagnosis`, whose `kind` is `healthy`, `diverged`, `overfitted`, `stalled` or `saturated`. It is `unknown` if
+        the run has fewer than 8 logs.
+
+    Example:
+
+    ```python
+    import json
+    from pathlib import Path
+
+    from trl_cgao.report import diagnose
+
+    print(diagnose(json.loads(Path("runs/dpo/cgao_run.json").read_text())).kind)
+    ```
+    """
     metric, (steps, values) = progress_metric(run), training_curve(run)
     if not np.isfinite(values).all():
         return _DIVERGED
@@ -84,13 +103,29 @@ def diagnose(run: Record) -> Diagnosis:
 
 
 def batches_needed(noise_to_signal: float, tolerance: float = 0.5, confidence: float = 0.95) -> int:
-    """How many steps' gradients to average, for their mean to be within `tolerance` times the true one's length of it.
+    """Work out how many batches' gradients must be averaged to come close to the true gradient.
 
-    The noise of a mean of k falls as 1/√k. Taken as Gaussian, it is at worst all in one direction (Székely and
-    Bakirov, 2003), which gives k = z²·noise_to_signal / tolerance².
+    The noise in a mean of k gradients falls as 1/√k. If it is Gaussian, the worst case is that it all lies in one
+    direction (Székely and Bakirov, 2003). That gives k = z²·noise_to_signal / tolerance², where z is the two-sided
+    normal quantile of `confidence`.
 
     Args:
-        noise_to_signal: A record's `gradient_noise`.
+        noise_to_signal: The squared length of one gradient's noise, divided by that of the true gradient. A run's
+            record has it as `gradient_noise`. The result grows in proportion to it.
+        tolerance: The largest acceptable error, as a fraction of the true gradient's length. Doubling it cuts the
+            result to a quarter.
+        confidence: The probability that the error is within `tolerance`. Raising it raises the result.
+
+    Returns:
+        The number of batches.
+
+    Example:
+
+    ```python
+    from trl_cgao.report import batches_needed
+
+    print(batches_needed(noise_to_signal=9, tolerance=0.5, confidence=0.95))  # 139
+    ```
     """
     check_range("tolerance", tolerance, above=True)
     check_confidence(confidence)

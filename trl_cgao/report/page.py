@@ -42,20 +42,40 @@ METRICS = {
 
 
 def write_report(
-    paths: Sequence[str | os.PathLike], file: str | os.PathLike = REPORT_FILE, **precision: float
+    paths: Sequence[str | os.PathLike],
+    file: str | os.PathLike = REPORT_FILE,
+    *,
+    tolerance: float = 0.5,
+    confidence: float = 0.95,
 ) -> list[Result]:
-    """Write the page about some folders of runs or evaluations, or about one sweep.
+    """Write an HTML page that says who gained and who lost in some runs or evaluations.
+
+    The page is a single file that needs no network. With several models, it compares them.
 
     Args:
-        **precision: The `tolerance` and `confidence` of `batches_needed`.
+        paths: The output folders of runs or evaluations, or their JSON records; or the folder of a single sweep.
+        file: Where to write the page.
+        tolerance: The page says how many batches must be averaged for a gradient with at most this relative error.
+            Raising it lowers that number.
+        confidence: The probability with which `tolerance` must hold. Raising it raises the number of batches. It does
+            not affect the 95% intervals of the gains.
 
     Returns:
-        The models on the page, unless it is about a sweep.
+        A `Result` for each model on the page, or an empty list for a sweep.
+
+    Example:
+
+    ```python
+    from trl_cgao import write_report
+
+    (result,) = write_report(["runs/dpo"], "runs/report.html")
+    print(result.gains)
+    ```
     """
     if len(paths) == 1 and (sweep := Path(paths[0], SWEEP_FILE)).is_file():
         write_sweep_page(read_record(sweep), file)
         return []
-    write_page(results := load_results(paths), file, **precision)
+    write_page(results := load_results(paths), file, tolerance=tolerance, confidence=confidence)
     return results
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checks import InputError
 from ..data.rows import Text
@@ -23,17 +25,28 @@ _QUESTION = (
 
 @dataclass(frozen=True)
 class Principle:
-    """A written principle as a stakeholder's `reward`: the judge's log-odds that a reply follows it.
+    """Turns a written principle into a stakeholder's `reward`.
+
+    A language model, the judge, is asked whether each reply follows the principle. The reward is its log-odds of
+    answering "Yes" rather than "No".
 
     Args:
-        text: The principle, such as "The reply is polite."
-        judge: An instruction-tuned causal or encoder-decoder model: a hub name, a folder or a model.
-        tokenizer: By default the one saved with the judge.
+        text: The principle, as a statement about the reply.
+        judge: An instruction-tuned causal or encoder-decoder language model: a hub name, a folder or a model.
+        tokenizer: The judge's tokenizer. By default, the one saved with the judge is used.
+
+    Example:
+
+    ```python
+    from trl_cgao import Principle, Stakeholder
+
+    polite = Stakeholder("polite", reward=Principle("The reply is polite.", judge="google/flan-t5-base"))
+    ```
     """
 
     text: str
-    judge: Any
-    tokenizer: Any = None
+    judge: str | os.PathLike | PreTrainedModel | PeftModel
+    tokenizer: PreTrainedTokenizerBase | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str) or not self.text.strip():

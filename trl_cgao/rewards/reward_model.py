@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.rows import Row, Text
 from ..forward import Packing, enable_packing, group_equal, keep_4bit_layout, load_tokenizer, packing_obstacle
@@ -18,18 +20,31 @@ from .loading import load_classifier
 
 @dataclass(frozen=True)
 class Classifier:
-    """One output of a sequence classifier, as a stakeholder's `reward`.
+    """Picks one output of a sequence classifier as a stakeholder's `reward`.
+
+    If the classifier's labels exclude each other, the reward is the log-odds of `label`. Otherwise it is the output
+    itself.
 
     Args:
-        model: A hub name, a folder, a model, a PEFT model or a `RewardModel`.
-        label: The name or index of the output. By default the only one, or the one with the stakeholder's name.
-        tokenizer: By default the one saved with the model.
-        style: As for `RewardModel`.
+        model: The classifier: a hub name, a folder, a model, a PEFT model or a `RewardModel`.
+        label: The name or index of the output. By default, it is the only output, or the one that has the stakeholder's
+            name.
+        tokenizer: The classifier's tokenizer. By default, the one saved with the model is used.
+        style: How the model is given a prompt and a reply: `plain`, `dialogue`, `chat` or `pair`. See `RewardModel`.
+
+    Example:
+
+    ```python
+    from trl_cgao import Classifier, Stakeholder
+
+    sentiment = Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE")
+    upbeat = Stakeholder("upbeat", reward=sentiment)
+    ```
     """
 
-    model: Any
+    model: "str | os.PathLike | PreTrainedModel | PeftModel | RewardModel"
     label: str | int | None = None
-    tokenizer: Any = None
+    tokenizer: PreTrainedTokenizerBase | None = None
     style: str | None = None
 
 
@@ -38,13 +53,33 @@ class RewardModel:
 
     Args:
         model: A hub name, a folder, a model or a PEFT model.
-        tokenizer: By default the one saved with the model.
-        style: How the model is given a prompt and a reply: joined as they are (`plain`), as HH-RLHF's text
-            (`dialogue`), through its chat template (`chat`), or as two segments (`pair`). By default as it was trained.
-        **loading: Passed to `from_pretrained`, such as `dtype`.
+        tokenizer: The model's tokenizer. By default, the one saved with the model is used.
+        style: How the model is given a prompt and a reply: joined as they are (`plain`), as a transcript like those of
+            HH-RLHF (`dialogue`), through its chat template (`chat`), or as an encoder's two segments (`pair`). By
+            default, it gets them as it did in training, as far as its files show that.
+        **loading: Arguments for `from_pretrained`, such as `dtype` or `revision`.
+
+    Attributes:
+        labels: The name of each column that `score` returns. For a model from `CGAORewardTrainer`, these are the
+            stakeholders.
+
+    Example:
+
+    ```python
+    from trl_cgao import RewardModel
+
+    model = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    print(model.labels)  # ['NEGATIVE', 'POSITIVE']
+    ```
     """
 
-    def __init__(self, model: Any, tokenizer: Any = None, style: str | None = None, **loading: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike | PreTrainedModel | PeftModel,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        style: str | None = None,
+        **loading: Any,
+    ) -> None:
         if isinstance(model, str | os.PathLike):
             name = os.fspath(model)
             model = load_classifier(name, **loading)
@@ -74,16 +109,29 @@ class RewardModel:
         ended: Sequence[bool] | None = None,
         rows: Sequence[Row] | None = None,
     ) -> Tensor:
-        """(replies, labels) scores, on the CPU.
-
-        Our own heads give standardised rewards. A classifier with exclusive labels gives each label's log-odds, and
-        any other its logits. A text that is too long loses its start.
+        """Score each reply with each of the model's outputs. A text that is too long for the model loses its start.
 
         Args:
-            prompts: Texts or lists of messages.
-            replies: The same, one for each prompt.
-            ended: Whether each reply ended by itself, which our own heads see. By default all did.
-            rows: For each prompt, the `tools` and `chat_template_kwargs` that go with it, if any.
+            prompts: The prompts, each a text or a list of messages.
+            replies: One reply for each prompt, each a text or a list of messages.
+            ended: For each reply, whether it ended by itself and was not cut off. A model from `CGAORewardTrainer` is
+                shown an EOS token only after those that ended. By default, all did.
+            rows: For each prompt, a mapping with its `tools` and `chat_template_kwargs`, for the chat template.
+
+        Returns:
+            A tensor on the CPU, of shape (replies, labels). A model from `CGAORewardTrainer` gives standardised
+            rewards. A classifier whose labels exclude each other gives each label's log-odds, and any other gives its
+            logits.
+
+        Example:
+
+        ```python
+        from trl_cgao import RewardModel
+
+        model = RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+        scores = model.score(["The film was", "The film was"], [" wonderful.", " dull."])
+        print(scores[:, model.labels.index("POSITIVE")] > 0)  # tensor([ True, False])
+        ```
         """
         ended, rows = [True] * len(prompts) if ended is None else ended, rows or [{}] * len(prompts)
         inputs = [self.input.encode(*parts) for parts in zip(rows, prompts, replies, ended, strict=True)]
