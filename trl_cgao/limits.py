@@ -1,4 +1,4 @@
-"""Sizes far above real use. Input past them is a mistake, on which the work would grow without end."""
+"""Limits on the size of the input. They are far above real use, and stop a mistake from exhausting time or memory."""
 
 MAX_TEXT_LENGTH = 1 << 24
 MAX_REPLIES_TO_A_PROMPT = 1000

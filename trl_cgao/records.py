@@ -18,7 +18,7 @@ Record = dict[str, Any]
 
 
 def write_record(record: Record, file: str | os.PathLike) -> Record:
-    """Returns the record as it will be read back."""
+    """Save `record` as JSON, with the format version, and return it as it will be read back."""
     # JSON has no NaN or infinity, which the gradient norm of a skipped step can be.
     text = json.dumps({"format_version": FORMAT_VERSION} | record, default=float)
     saved = json.loads(text, parse_constant=lambda _: None)
@@ -37,6 +37,7 @@ def read_record(file: str | os.PathLike) -> Record:
 
 
 def run_of(folder: str | os.PathLike) -> Record | None:
+    """The record of the run that saved `folder`, or None if there is none."""
     return read_record(file) if (file := Path(folder, RUN_FILE)).is_file() else None
 
 
@@ -46,12 +47,12 @@ def check_version(version: int, newest: int, file: str | os.PathLike) -> None:
 
 
 def digest(value: Any) -> str:
-    """Stands for `value` where it must be recognised but not shown."""
+    """A hash of `value`, by which it can be recognised later without being stored."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def write_whole(text: str, file: str | os.PathLike) -> None:
-    """An interrupted write leaves the earlier file as it was."""
+    """Write a file atomically, so that an interrupted write leaves the earlier file as it was."""
     unfinished = Path(f"{file}.part")
     unfinished.parent.mkdir(parents=True, exist_ok=True)
     unfinished.write_text(text, encoding="utf-8")
@@ -59,7 +60,7 @@ def write_whole(text: str, file: str | os.PathLike) -> None:
 
 
 def sample_of(prompt: Any, reply: Any, reference_reply: Any = None, **more: Any) -> Record:
-    """A prompt and its replies, each text or messages, as a record shows them."""
+    """Turn a prompt and its replies, each a text or a list of messages, into the texts that a record shows."""
     if not isinstance(prompt, str):
         prompt = "\n\n".join(f"{turn['role']}: {turn.get('content')}" for turn in prompt)
     replies = {

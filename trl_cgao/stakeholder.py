@@ -70,7 +70,7 @@ Stakeholders = Iterable[Stakeholder | str] | Mapping[str, float]
 
 
 def as_stakeholders(given: Stakeholders) -> list[Stakeholder]:
-    """Check a list of stakeholders or names, or a mapping from names to entitlements."""
+    """Turn a list of stakeholders or names, or a mapping from names to entitlements, into a checked list."""
     if isinstance(given, str | Stakeholder):
         raise ValueError(f"`stakeholders` must be a list, got {given!r}.")
     if isinstance(given, Mapping):

@@ -1,7 +1,8 @@
-"""Rows into and out of Arrow, which `datasets` and Parquet are built on, without changing them.
+"""Moving rows into and out of Arrow without changing them. Both `datasets` and Parquet are built on Arrow.
 
-Arrow gives all values of a column one type. So it pads each nested record with the keys of all the others, puts keys
-in one order, and turns 1 into 1.0 beside 2.5. A chat template would write all of that into the trained text.
+Arrow gives all values of a column one type. It therefore pads each nested record with the keys of all the others, puts
+keys in one order, and turns 1 into 1.0 if the column also has 2.5. A chat template would write all those changes into
+the text that the model is trained on.
 """
 
 import json
@@ -21,14 +22,14 @@ Restore = Callable[[Any], Any]
 
 
 class ExactJson(datasets.Json):
-    """`datasets`' own reader takes 0.3 for 0.30000000000000004."""
+    """A JSON column that keeps numbers exact. The reader in `datasets` turns 0.3 into 0.30000000000000004."""
 
     def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
         return None if example_data is None else json.loads(example_data)
 
 
 def exact_dataset(columns: dict[str, list]) -> datasets.Dataset:
-    """A data set that gives back these values. Only the columns that Arrow would change are kept as JSON."""
+    """Make a data set that returns exactly these values. Columns that Arrow would change are stored as JSON."""
     as_json = {name: _json_array(values) for name, values in columns.items() if not _have_one_type(values)}
     dataset = datasets.Dataset.from_dict(columns | as_json)
     for name in as_json:
@@ -37,9 +38,9 @@ def exact_dataset(columns: dict[str, list]) -> datasets.Dataset:
 
 
 def arrow_records(schema: pyarrow.Schema, batches: Iterable[Any], wanted: Collection[str]) -> Records:
-    """The rows of Arrow's batches, without the nulls in nested records, which cannot be told from padding.
+    """Read the rows of Arrow batches. Nulls in nested records are removed, because they cannot be told from padding.
 
-    A null stays where one of the `wanted` columns reaches for it with a dot, since it is an empty cell there.
+    A null is kept if one of the `wanted` columns names it, as `votes.legal` does, since it is then an empty cell.
     """
     check_no_repeat(schema.names, "it has the column")
     restorers = _restorers(schema, "", set(map(folded, wanted)))
@@ -75,7 +76,7 @@ def _restorers(fields: Iterable[pyarrow.Field], prefix: str, wanted: set[str]) -
 
 
 def _restorer(kind: pyarrow.DataType, path: str, wanted: set[str]) -> Restore | None:
-    """What undoes Arrow's changes to a value of this type, or None if it makes none."""
+    """A function that undoes Arrow's changes to a value of this type, or None if Arrow makes none."""
     if isinstance(kind, pyarrow.JsonType):
         return json.loads
     if isinstance(kind, pyarrow.StructType):

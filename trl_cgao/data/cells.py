@@ -17,7 +17,7 @@ class FormattedValue(str):
 
 
 class Cells:
-    """One record. A dot in a column's name reaches into a nested record."""
+    """The cells of one record. A dot in a column's name reaches into a nested record."""
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         if not isinstance(record, dict):
@@ -72,11 +72,11 @@ class Cells:
         return -value if value is not None and column.startswith("-") else value
 
     def flattened(self, column: str) -> dict[str, Any]:
-        """The mapping that `column` stands for in a table saved from nested records, with a column for each key."""
+        """Gather columns such as `preferences.a` and `preferences.b` back into the mapping that they came from."""
         return {name.partition(".")[2]: self.record[name] for name in self._index.get(f"{folded(column)}.*", ())}
 
     def other_than(self, columns: tuple[str, ...]) -> dict[str, Any]:
-        """The cells that none of `columns` finds. One that ends in `.*` stands for the `flattened` columns."""
+        """The cells that are in none of `columns`. A name that ends in `.*` covers the `flattened` columns."""
         others: dict[str, Any] = {}
         for name, inner_columns in _other_columns(self._names, columns):
             if inner_columns and isinstance(value := self.record[name], Mapping):

@@ -15,7 +15,8 @@ class RatedReply(NamedTuple):
     """A record with one reply.
 
     Args:
-        context: What two replies must share to be compared: the prompt, its group and the chat template's columns.
+        context: What two replies need in common to be compared: the prompt, its group and the template's columns.
+        reply: The reply that was rated.
         rater: The stakeholder that the record names, if the table has one judgement a row.
         ratings: The rating of each stakeholder who gave one.
     """
@@ -25,7 +26,7 @@ class RatedReply(NamedTuple):
     rater: str
     ratings: dict[str, float]
 
-    def beside(self, other: "RatedReply") -> "RatedReply":
+    def in_group_of(self, other: "RatedReply") -> "RatedReply":
         """This reply with the context of `other`, and with its spelling of their rater's name."""
         ratings = {other.rater or name: rating for name, rating in self.ratings.items()}
         return RatedReply(other.context, self.reply, other.rater, ratings)
@@ -96,7 +97,7 @@ class Columns:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """All columns that are read where a table has them, as `Cells.other_than` takes them."""
+        """The names of all columns that are read if a table has them, in the form that `Cells.other_than` takes."""
         replies = (self.reply,) if self.ratings else (self.chosen, self.rejected, "margin")
         labels = [column.removeprefix("-") for column in self._label_columns]
         labels = labels or [self.preferences, f"{self.preferences}.*"]
@@ -151,8 +152,8 @@ class Columns:
         ratings = _by_owner({name: cells.score(column) for name, column in self.ratings.items()}, rater)
         return RatedReply(context, cells.text(self.reply), rater, ratings)
 
-    def roles_left_open(self, cells: Cells) -> list[str]:
-        """Those of `stakeholder` and `preferences` that a record lacks, and that would change its meaning."""
+    def missing_label_columns(self, cells: Cells) -> list[str]:
+        """Which of `stakeholder` and `preferences` this record lacks, where having them would change its meaning."""
         is_given = self.preferences in cells and not is_empty(cells[self.preferences])
         if not self._label_columns and (is_given or cells.flattened(self.preferences)):
             return []
@@ -168,7 +169,7 @@ class Columns:
         return [*self.probabilities.values(), *self.winners.values(), *scores, *self.ratings.values()]
 
     def _rater(self, cells: Cells) -> str:
-        """The stakeholder that a record names beside a column of labels, or "" if the table has no such names."""
+        """The stakeholder whose judgement this record is, or "" if the table has no column that names one."""
         if not self._present("stakeholder", cells):
             return ""
         if len(names := self._label_owners) > 1:
@@ -187,19 +188,22 @@ class Columns:
 
 
 def compare(first: float | None, second: float | None) -> float | None:
-    """The label that two scores imply."""
+    """The label for a pair with these scores: 1 if the first is higher, 0 if the second is, and 0.5 for a tie."""
     if first is None or second is None:
         return None
     return 0.5 if first == second else 1.0 if first > second else 0.0
 
 
 def _by_owner(values: dict[str, float | None], rater: str) -> dict[str, float]:
-    """The labels or ratings that were given, each under the `rater` that its row names or else under its own name."""
+    """Drop the empty labels or ratings, and file the others under `rater` if the row names one."""
     return {rater or clean_name(name): value for name, value in values.items() if value is not None}
 
 
 def _template_cell(cells: Cells, column: str) -> Any:
-    """A CSV file or a spreadsheet can hold these only as JSON text. TRL parses `tools`, but not the options."""
+    """Read `tools` or `chat_template_kwargs`, which a CSV file or a spreadsheet can only hold as JSON text.
+
+    TRL parses `tools` itself, so that stays text.
+    """
     if not isinstance(value := cells[column], str):
         return value
     if not value.strip():

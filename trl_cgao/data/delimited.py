@@ -25,22 +25,34 @@ def delimited_records(text: str, wanted: Collection[str], is_tsv: bool) -> Recor
     delimiter, header = _find_delimiter(lines, wanted)
     del lines[: header.number - 1]
     titles, first = [*lines[:2], "", ""][:2]
-    # A reply's leading space matters, unless one follows every delimiter.
-    spaced = min(titles.count(f"{delimiter} "), first.count(f"{delimiter} ")) >= titles.count(delimiter) > 0
+    # A space at the start of a reply is part of it, unless the file puts a space after every delimiter.
+    space_follows_delimiter = (
+        min(titles.count(f"{delimiter} "), first.count(f"{delimiter} ")) >= titles.count(delimiter) > 0
+    )
     has_tabs = delimiter == "\t" and (is_tsv or header.width > 1)
     quoting = csv.QUOTE_NONE if has_tabs and _quotes_are_text(lines, header.number) else csv.QUOTE_MINIMAL
-    grid = _grid(lines, header.number, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
+    grid = _grid(
+        lines,
+        header.number,
+        delimiter=delimiter,
+        skipinitialspace=space_follows_delimiter,
+        quoting=quoting,
+        strict=True,
+    )
     return grid_records(grid, "line")
 
 
 def _find_delimiter(lines: list[str], wanted: Collection[str]) -> tuple[str, Header]:
-    """The delimiter that gives the best header. The tab wins a tie, so that one column's texts keep their commas."""
+    """Find the delimiter that gives the best header.
 
-    def merit(item: tuple[str, Header]) -> tuple[int, int, int]:
+    The tab wins a tie, so that the texts in a table with a single column keep their commas.
+    """
+
+    def header_quality(item: tuple[str, Header]) -> tuple[int, int, int]:
         _, header = item
         return header.wanted_columns, -header.number if header.wanted_columns else 0, header.width
 
-    return max(((one, find_header(_roughly_read(lines, one), wanted)) for one in "\t,;"), key=merit)
+    return max(((one, find_header(_rows_until_an_error(lines, one), wanted)) for one in "\t,;"), key=header_quality)
 
 
 def _grid(lines: Iterable[str], first_line: int, **dialect: Any) -> Grid:
@@ -55,16 +67,17 @@ def _grid(lines: Iterable[str], first_line: int, **dialect: Any) -> Grid:
         raise ValueError(f"line {line}: {error}.{hint}") from error
 
 
-def _roughly_read(lines: list[str], delimiter: str) -> Grid:
+def _rows_until_an_error(lines: list[str], delimiter: str) -> Grid:
     """The rows as far as they can be read with a delimiter that may be the wrong one."""
     with suppress(ValueError):
         yield from _grid(lines, 1, delimiter=delimiter, skipinitialspace=True)
 
 
 def _quotes_are_text(lines: list[str], first_line: int) -> bool:
-    """Whether a TSV is of the kind that programs write by joining cells, and not of a spreadsheet's, which quotes them.
+    """Whether the quotation marks in a TSV file are part of the text.
 
-    It is, if each line with a quote is a whole row, and a spreadsheet would not have put the quotes there.
+    Spreadsheets put quotes around some cells, while many programs simply join cells with tabs. A file is taken to be of
+    the second kind if each line with a quote is a whole row, and a spreadsheet would not have put the quotes there.
     """
     with_quotes = [line for line in lines if '"' in line]
     if not with_quotes or any(line.count("\t") != lines[0].count("\t") for line in with_quotes):

@@ -1,4 +1,4 @@
-"""Records from local files, each with its place for error messages.
+"""Reading the records of a local file. Each comes with its place in the file, for error messages.
 
 Text formats do not go through `datasets`, whose readers guess types: they turn the reply "007" into 7.0 and
 "2020-01-02" into a timestamp.
@@ -30,7 +30,7 @@ def read_records(file: Path, wanted: Collection[str] = (), sheet: str | None = N
     """The records of `file`.
 
     Args:
-        wanted: The columns that may be looked up, by which a header is told from a title above it.
+        wanted: The columns that may be looked up. They tell the header apart from a title above it.
         sheet: The sheet to read, if the file is a workbook.
     """
     if not is_data_file(file):
@@ -85,7 +85,10 @@ def _read_text(file: Path) -> str:
 
 
 def _within_limit(records: Records, file: Path) -> Records:
-    """Workbooks and Parquet store a repeated text once, so only their records tell how large they are."""
+    """Count the size of records as they are read.
+
+    Workbooks and Parquet files store a repeated text only once, so their unpacked size says too little.
+    """
     unpacked, packed = 0, file.stat().st_size
     for place, record in records:
         unpacked += len(place) + sum(len(column) + len(str(value)) for column, value in record.items())
@@ -112,7 +115,7 @@ def _json_records(text: str, may_be_array: bool) -> Records:
 
 
 def _object_without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Python's own reader would keep only the last value of a key."""
+    """Refuse a JSON object with a repeated key, of which Python's reader would silently keep the last value."""
     if len(result := dict(items)) < len(items):
         check_no_repeat([key for key, _ in items], f"the object {result!r:.80} has the key")
     return result

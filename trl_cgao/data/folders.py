@@ -1,4 +1,8 @@
-"""Which files of a folder are read. Whatever might be data is read, held out by its name, or refused."""
+"""Choosing the files to read from a folder.
+
+Nothing is skipped silently: a file that might hold data is read, left out because it is named as another split, or
+refused.
+"""
 
 import logging
 import re
@@ -11,7 +15,7 @@ from .published import HH_WITHOUT_PAIRS, hh_stakeholder
 logger = logging.getLogger(__name__)
 
 _SPLIT_WORDS = {"test": "test"} | dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
-# What operating systems, Python and Excel leave in a folder, mostly unseen.
+# The files that operating systems, Python and Excel leave in a folder.
 _HIDDEN = re.compile(r"\.|~\$|__\w+$|(thumbs\.db|desktop\.ini)$", re.IGNORECASE)
 _DOCUMENT = re.compile(r"readme|licen[cs]e|\.md$", re.IGNORECASE)
 
@@ -53,8 +57,8 @@ def _may_hold_data(entry: Path) -> bool:
     return is_data_file(entry) or not (_DOCUMENT.search(entry.name) or entry.stat().st_size == 0)
 
 
-def subject_of(file: str) -> tuple[str, ...]:
-    """The words of a file's name that say neither its split nor its shard."""
+def name_without_split(file: str) -> tuple[str, ...]:
+    """The words of a file's name, without its split and its shard number."""
     return tuple(word for word in _words_of(Path(file)) if word not in (*_SPLIT_WORDS, "train"))
 
 
@@ -63,7 +67,7 @@ def _words_of(file: Path) -> list[str]:
 
 
 def _split_of(file: Path) -> str:
-    """From the last word of the name, as in `pairs_test.csv` and `test-00000-of-00002.parquet`."""
+    """The split that the last word of a file's name gives, as in `pairs_test.csv` or `test-00000-of-00002.parquet`."""
     *others, last = _words_of(file) or [""]
     if last not in _SPLIT_WORDS and _SPLIT_WORDS.keys() & others:
         raise ValueError(

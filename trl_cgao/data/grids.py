@@ -1,4 +1,4 @@
-"""Records from rows of cells under a header, as a CSV file and a spreadsheet have them."""
+"""Turning rows of cells under a header, as in a CSV file or a spreadsheet, into records."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -19,6 +19,8 @@ _REMARK = re.compile(r"# \S|sep=|```")
 
 
 class Header(NamedTuple):
+    """A row that may be the header: its row number, its width, and how many of the wanted columns it names."""
+
     number: int
     width: int
     wanted_columns: int
@@ -44,7 +46,7 @@ def find_header(grid: Grid, wanted: Collection[str]) -> Header:
 
 
 def grid_records(grid: Grid, unit: str) -> Records:
-    """The records of a grid that starts with its header. `unit` is what the file's rows are called."""
+    """The records of a grid that starts with its header. Error messages call a row a `unit`, such as "line"."""
     _, first = next(grid, (0, []))
     titles = list(map(clean_name, first))
     check_no_repeat(list(filter(None, titles)), "its header has the column")
@@ -55,7 +57,7 @@ def grid_records(grid: Grid, unit: str) -> Records:
             continue
         if filled > len(header):
             raise ValueError(f"{unit} {number} has {filled} cells, but the header has {len(header)}: {header}.")
-        # Files that were joined repeat their header. With one column, that cannot be told from data.
+        # Concatenated files repeat their header. In a table with one column, that cannot be told from data.
         if filled == width > 1 and all(a.strip() == b.strip() for a, b in zip(cells, first, strict=False)):
             continue
         record = dict(zip(header[: max(width, filled)], chain(cells, repeat("")), strict=False))

@@ -1,4 +1,4 @@
-"""From a file, a folder or a name to preference rows."""
+"""Loading preference pairs from a file, a folder or the hub."""
 
 import logging
 import os
@@ -12,18 +12,19 @@ import datasets
 from ..limits import check_stakeholder_count
 from .arrow import exact_dataset
 from .columns import Columns
-from .folders import subject_of
+from .folders import name_without_split
 from .names import names_in, spell_alike
 from .ratings import rated_pairs
 from .reading import Table
 from .rows import DEFAULT_STAKEHOLDER, HUMAN, Row, is_blank, name_in
-from .sources import at_each, tables
+from .sources import read_each, tables
 from .styles import restyle
 from .unread import quoted
 
 logger = logging.getLogger(__name__)
 
-# `preferences` has a null for each stakeholder without an opinion, unless the nulls are more than both of these.
+# `preferences` has a null for each stakeholder without an opinion. The nulls are left out if there would be more of
+# them than both of these limits allow: one in total, and one for each real label.
 _MOST_NULLS, _MOST_NULLS_TO_A_LABEL = 1_000_000, 20
 
 
@@ -101,10 +102,10 @@ def read_preferences(
         raise ValueError(f"`stakeholder` must be a name, got {stakeholder!r}.")
     rows: list[Row] = []
     dropped, unread = Counter[str](), dict[str, None]()
-    files_by_subject = {}
+    distinct_files = {}
     for table in tables(source, columns, style, split, data_root, group_column, ignore_columns, sheet, stakeholder):
         rows += _usable_pairs(table, dropped)
-        files_by_subject[subject_of(table.name)] = table.name
+        distinct_files[name_without_split(table.name)] = table.name
         table.check_most_have_prompts()
         if not table.is_published:
             unread |= table.unread
@@ -122,9 +123,9 @@ def read_preferences(
         raise ValueError(f"`stakeholder` names a source's only stakeholder, but {source} has {names}.")
     if len(names) > 1 and DEFAULT_STAKEHOLDER in names:
         raise ValueError(f"Some rows of {source} name no stakeholder, while others do: {names}.")
-    if names == [DEFAULT_STAKEHOLDER] and stakeholder is None and len(files_by_subject) > 1:
+    if names == [DEFAULT_STAKEHOLDER] and stakeholder is None and len(distinct_files) > 1:
         raise ValueError(
-            f"No stakeholder is named in {list(files_by_subject.values())}. If each file is one stakeholder's, list "
+            f"No stakeholder is named in {list(distinct_files.values())}. If each file is one stakeholder's, list "
             "them as sources with a `stakeholder` each. If all are the same one's, give the folder a `stakeholder`."
         )
     if stakeholder is not None:
@@ -138,7 +139,7 @@ def read_preferences(
 
 
 def as_dataset(rows: list[Row]) -> datasets.Dataset:
-    """Rows as a data set in the simplest shape that holds their labels: none, `stakeholder`, or `preferences`."""
+    """Make a data set of pairs, with the simplest column for their labels: none, `stakeholder` or `preferences`."""
     names, labels = names_in(rows), [row["preferences"] for row in rows]
     table: dict[str, list] = {}
     if any(list(label.values()) != [1.0] for label in labels):
@@ -151,7 +152,7 @@ def as_dataset(rows: list[Row]) -> datasets.Dataset:
 
 
 def as_table(rows: list[Row], **more_columns: list) -> datasets.Dataset:
-    """A data set that gives back `rows`. A row that lacks one of the others' columns has None there."""
+    """Make a data set that returns these rows. A row gets None in any column that only other rows have."""
     if len({type(row[column]) for row in rows for column in ("prompt", "chosen", "rejected") if column in row}) > 1:
         raise ValueError("The data mixes plain text and lists of messages. Set `style` to `chat` or `dialogue`.")
     columns = {column: [row.get(column) for row in rows] for column in dict.fromkeys(chain.from_iterable(rows))}
@@ -170,15 +171,15 @@ def _usable_pairs(table: Table, dropped: Counter[str]) -> Iterator[Row]:
     if table.columns.ratings:
         pairs = rated_pairs(table.records, table.rated_reply, dropped)
     else:
-        pairs = at_each(table.records, table.pair)
+        pairs = read_each(table.records, table.pair)
     for row in pairs:
-        if reason := _flaw(row):
+        if reason := _reason_to_drop(row):
             dropped[reason] += 1
         else:
             yield restyle(row, table.style)
 
 
-def _flaw(row: Row) -> str | None:
+def _reason_to_drop(row: Row) -> str | None:
     if is_blank(row["chosen"]) or is_blank(row["rejected"]):
         return "empty reply"
     if row["chosen"] == row["rejected"]:

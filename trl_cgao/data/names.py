@@ -1,4 +1,4 @@
-"""Stakeholders' names in data, and the slips that would make two stakeholders of one."""
+"""Stakeholders' names in the data, and the typos that would turn one stakeholder into two."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from ..names import folded
 from .rows import Row
 
 _FEW_ROWS = 5
-# How many times as many rows make a name common beside another.
+# A name counts as more common, or far more common, than another if it has this many times its rows.
 _MORE_COMMON, _FAR_MORE_COMMON = 5, 20
 
 
@@ -28,7 +28,7 @@ def spell_alike(rows: list[Row], preferred: Iterable[str] = ()) -> None:
 
 
 def check_no_stray_name(counts: Counter[str], where: str) -> None:
-    """Refuse a name that looks like a slip, before every name in the data becomes an equal stakeholder.
+    """Refuse a name that looks like a typo, since every name in the data would become an equal stakeholder.
 
     Args:
         counts: The number of rows of each name.
@@ -60,12 +60,15 @@ def close_spelling(name: str, candidates: Iterable[str]) -> str | None:
 
 
 def _similarity(first: str, second: str) -> float:
-    """From 0 to 1. Names that are told apart by a number or a whole word, as `team a` and `team b` are, get little."""
+    """How alike two names are, from 0 to 1.
+
+    Names that differ in a number or a whole word, such as `team a` and `team b`, get a low score.
+    """
     if re.findall(r"\d+", first) != re.findall(r"\d+", second):
         return 0.0
     words = [re.split(r"[\W_]+", name) for name in (first, second)]
-    shared = set(words[0]) & set(words[1])
-    first, second = ("".join(word for word in own if word not in shared) for own in words)
+    common_words = set(words[0]) & set(words[1])
+    first, second = ("".join(word for word in own if word not in common_words) for own in words)
     return SequenceMatcher(None, first, second).ratio()
 
 

@@ -10,7 +10,7 @@ from ..limits import MAX_COLUMNS_BESIDE_A_PROMPT
 from .cells import Cells
 from .columns import Columns
 from .rows import Row, is_blank
-from .sources import at_each, tables
+from .sources import read_each, tables
 from .styles import restyle
 
 
@@ -25,14 +25,17 @@ def read_prompts(
     ignore_columns: Collection[str] | None = None,
     sheet: str | None = None,
 ) -> tuple[list[Row], Counter[str]]:
-    """The different prompts of `source`, and the dropped rows by reason. The arguments are `read_preferences`'s.
+    """Read the distinct prompts of `source`. The arguments are those of `load_preferences`.
 
     A table without replies keeps its other columns, which reward functions receive.
+
+    Returns:
+        A row for each prompt, and the number of dropped rows for each reason.
     """
     rows: dict[str, Row] = {}
     dropped, kept_columns = Counter[str](), set[str]()
     for table in tables(source, columns, style, split, data_root, group_column, ignore_columns, sheet):
-        for row in at_each(table.records, table.prompt):
+        for row in read_each(table.records, table.prompt):
             if is_blank(row["prompt"]):
                 dropped["empty prompt"] += 1
                 continue
@@ -51,7 +54,7 @@ def read_prompts(
 
 
 def holds_pairs(source: str | os.PathLike, **options: Any) -> bool:
-    """Whether the first record of `source` has replies. The options are `read_preferences`'s."""
+    """Whether the first record of `source` has replies. The options are those of `load_preferences`."""
     for table in tables(source, **options):
-        return table.columns.has_replies(next(at_each(table.records, Cells)))
+        return table.columns.has_replies(next(read_each(table.records, Cells)))
     return False

@@ -6,12 +6,12 @@ from typing import Any
 from .columns import Columns
 
 _HH_PARTS = ("helpful-base", "helpful-online", "helpful-rejection-sampled", "harmless-base")
-# The folder beside them, whose transcripts have no second reply.
+# One more folder of HH-RLHF. Its transcripts have no second reply, so it is not read.
 HH_WITHOUT_PAIRS = "red-team-attempts"
 # WebGPT's own repository holds only a loading script, which `datasets` no longer runs.
 _WEBGPT_PARQUET = "hf://datasets/openai/webgpt_comparisons@refs/convert/parquet/default/train/0000.parquet"
 
-# The arguments of `datasets.load_dataset`.
+# For each known name, the arguments with which `datasets.load_dataset` loads it.
 HUB_SOURCES = {
     **{f"hh-rlhf/{part}": {"path": "Anthropic/hh-rlhf", "data_dir": part} for part in _HH_PARTS},
     "webgpt": {"path": "parquet", "data_files": _WEBGPT_PARQUET},
@@ -30,6 +30,7 @@ _ALIASES = {
 }
 
 _HELPSTEER_ATTRIBUTES = ("helpfulness", "correctness", "coherence", "complexity", "verbosity")
+# For each published data set, the columns by which it is recognised, and how they are read.
 _FORMS = [
     (
         {"question", "answer_0", "answer_1", "score_0", "score_1"},
@@ -54,7 +55,7 @@ def known_parts(name: str) -> list[str]:
 
 
 def hh_stakeholder(folder: str) -> str | None:
-    """Whose labels a folder holds, if it is named as a part of HH-RLHF."""
+    """The stakeholder whose labels a folder holds, if the folder has the name of a part of HH-RLHF."""
     return folder.partition("-")[0] if folder in _HH_PARTS else None
 
 

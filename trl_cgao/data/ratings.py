@@ -1,4 +1,4 @@
-"""Pairs from a table that rates one reply a row."""
+"""Making preference pairs from a table in which each row rates one reply."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from ..limits import MAX_REPLIES_TO_A_PROMPT
 from ..names import folded
 from .columns import RatedReply, compare
 from .rows import Records, Row, is_blank
-from .sources import at_each
+from .sources import read_each
 
 # The most replies that one is compared with. All pairs of 1,000 replies would be 500 times the table's size.
 MOST_COMPARISONS = 20
@@ -28,9 +28,9 @@ def rated_pairs(records: Records, read: Callable[[Any], RatedReply], dropped: Co
         if len(group) == MAX_REPLIES_TO_A_PROMPT:
             raise ValueError(f"Its prompt has more than {MAX_REPLIES_TO_A_PROMPT:,} rated replies, which is the limit.")
         # One copy of the prompt, and one spelling of the rater's name, serve the whole group.
-        group.append(rated.beside(group[0]) if group else rated)
+        group.append(rated.in_group_of(group[0]) if group else rated)
 
-    for _ in at_each(records, add):
+    for _ in read_each(records, add):
         pass
     for group in groups.values():
         if len(group) == 1:
@@ -60,7 +60,11 @@ def _pairs_of(group: list[RatedReply], dropped: Counter[str]) -> Iterator[Row]:
 
 
 def _neighbours(indices: list[int]) -> Iterator[tuple[int, int]]:
-    """All pairs of a few. Many stand in a ring, where each meets its nearest, so that comparisons link them all."""
+    """Choose which replies to compare.
+
+    A few replies give all their pairs. Many are arranged in a ring, and each is compared with its nearest neighbours,
+    so that the comparisons still connect them all.
+    """
     if len(indices) <= MOST_COMPARISONS + 1:
         yield from combinations(indices, 2)
         return
@@ -70,11 +74,11 @@ def _neighbours(indices: list[int]) -> Iterator[tuple[int, int]]:
 
 
 def _shuffled(replies: list[RatedReply]) -> list[RatedReply]:
-    """In an order that looks random, and does not depend on the file's. Copies of one reply are spread out too."""
+    """Put replies in a pseudo-random order that does not depend on the file's. Copies of a reply are spread out too."""
     copies = Counter[str]()
 
-    def lot(rated: RatedReply) -> bytes:
+    def sort_key(rated: RatedReply) -> bytes:
         copies[content := json.dumps([rated.reply, list(rated.ratings.values())], default=str)] += 1
         return hashlib.blake2b(f"{copies[content]} {content}".encode(), digest_size=8).digest()
 
-    return sorted(replies, key=lot)
+    return sorted(replies, key=sort_key)

@@ -1,4 +1,4 @@
-"""Reading one table's records, while keeping track of what is left unread in them."""
+"""Reading the records of one table, while keeping track of the columns that nothing reads."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,20 +14,26 @@ from .unread import (
     check_labels_are_not_unread,
     check_prompt_is_not_unread,
     check_stakeholder_is_not_unread,
-    is_guessed,
+    is_guessed_prompt,
     quoted,
 )
 
 
 @dataclass
 class Table:
-    """Turns the records of `table` into pairs, rated replies or prompts.
+    """One file, or one part of a data set on the hub. It turns its records into pairs, rated replies or prompts.
 
     Args:
-        is_named: Whether the user has named the table's only stakeholder.
+        name: What messages call the table.
+        records: Its records, each with its place.
+        columns: Where its texts and labels are.
+        style: The style in which its rows are to be written.
+        owner: The stakeholder that its folder's name implies, as for a part of HH-RLHF.
+        is_published: Whether it was recognised as a known data set, whose unread columns need no warning.
+        user_named_stakeholder: Whether the user has named the table's only stakeholder.
 
     Attributes:
-        unread: The columns with content that nothing has read so far.
+        unread: The names of the columns that have content but that nothing reads, in the records so far.
     """
 
     name: str
@@ -53,15 +59,15 @@ class Table:
 
     def rated_reply(self, record: Any) -> RatedReply:
         rated = self.columns.rated_reply(cells := Cells(record))
-        self._count(rated.context)
+        self._count_prompt(rated.context)
         self._labels(cells, self._unread_in(cells), rated.ratings)
         return rated
 
     def prompt(self, record: Any) -> Row:
-        """A record's prompt, beside its other columns if it has no replies."""
+        """A record's prompt. If the record has no replies, its other columns are kept for the reward functions."""
         cells, columns = Cells(record), self.columns
         if columns.ratings or not columns.has_replies(cells):
-            row = self._count({"prompt": cells.text(columns.prompt)})
+            row = self._count_prompt({"prompt": cells.text(columns.prompt)})
             self._unread_in(cells, read=(columns.prompt,))
             if not columns.ratings:
                 row |= {name: cell for name, cell in record.items() if folded(name) != "prompt"}
@@ -70,7 +76,7 @@ class Table:
         return row | columns.group_of(cells)
 
     def check_most_have_prompts(self) -> None:
-        """To be called after the last record."""
+        """After the last record, refuse a table whose prompts are mostly empty and may be in an unread column."""
         if self._rows_by_blank_prompt[True] > self._rows_by_blank_prompt[False] and self.unread:
             raise ValueError(
                 f"Most rows of {self.name} have no prompt. If it is in {quoted(self.unread)}, name that in "
@@ -78,23 +84,24 @@ class Table:
             )
 
     def _unread_in(self, cells: Cells, read: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Note and return the cells outside the columns that are `read`, which by default are all known ones."""
         unread = cells.other_than(read or self.columns.names)
         for column, value in unread.items():
             if column not in self.unread and not is_empty(value):
                 self.unread[column] = None
         return unread
 
-    def _count(self, row: Row) -> Row:
+    def _count_prompt(self, row: Row) -> Row:
         self._rows_by_blank_prompt[is_blank(row["prompt"])] += 1
         return row
 
     def _texts(self, cells: Cells, unread: dict[str, Any]) -> Row:
-        row = self._count(self.columns.texts(cells))
+        row = self._count_prompt(self.columns.texts(cells))
         if self.columns.prompt in cells:
             self._kinds_of_prompt.add("given")
         else:
             check_prompt_is_not_unread(unread, row["prompt"], IN_A_FILE)
-            if row["prompt"] and is_guessed(row["prompt"]):
+            if row["prompt"] and is_guessed_prompt(row["prompt"]):
                 self._kinds_of_prompt.add("guessed")
         if len(self._kinds_of_prompt) > 1:
             raise ValueError(
@@ -105,8 +112,8 @@ class Table:
 
     def _labels(self, cells: Cells, unread: dict[str, Any], labels: dict[str, float]) -> dict[str, float]:
         if unread:
-            check_labels_are_not_unread(unread, self.columns.roles_left_open(cells), IN_A_FILE)
-        if DEFAULT_STAKEHOLDER in labels and "stakeholder" in self.columns.roles_left_open(cells):
+            check_labels_are_not_unread(unread, self.columns.missing_label_columns(cells), IN_A_FILE)
+        if DEFAULT_STAKEHOLDER in labels and "stakeholder" in self.columns.missing_label_columns(cells):
             if self.owner:
                 return {self.owner: 1.0}
             if not self.user_named_stakeholder:

@@ -30,9 +30,9 @@ class RowFormat:
 
     @classmethod
     def of(cls, name: str) -> "RowFormat | None":
-        """That of the model in a folder or on the hub, or None if it was trained elsewhere."""
+        """The format of the model in a folder or on the hub, or None if `trl_cgao` did not train that model."""
         if file := cached_file(name, _FILE, _raise_exceptions_for_missing_entries=False):
             record = read_record(file)
             return cls(record["style"], record["chat_template_kwargs"])
-        # A run of ours that saved no format took its rows as they were.
+        # A `trl_cgao` run that saved no format used its rows as they were.
         return cls() if Path(name, RUN_FILE).exists() or prompts_file_of(name) else None

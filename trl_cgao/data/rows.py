@@ -13,14 +13,14 @@ from ..names import clean_name
 
 Row = dict[str, Any]
 Text = str | list[dict[str, Any]]
-# A table's records as its file has them, each after its place for error messages.
+# A table's records as they are in its file. Each is paired with its place, such as "line 3", for error messages.
 Records = Iterator[tuple[str, Any]]
 
 DEFAULT_STAKEHOLDER = "default"
 LABEL_COLUMNS = ["stakeholder", "preferences"]
 # The columns of a row that go to the chat template.
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
-# How the names of the columns end in which TRL keeps tokens and log-probabilities.
+# TRL keeps tokens and log-probabilities in columns whose names end like this.
 TRL_COLUMN_ENDINGS = ("_ids", "_logps")
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
 _WORDS_FOR_NUMBERS = {"true": 1.0, "false": 0.0, "": None, "na": None, "n/a": None, "null": None, "none": None}
@@ -63,11 +63,11 @@ def name_in(cell: Any) -> str:
 
 
 def number(value: Any, what: str) -> float | None:
-    """A cell as a number, or None if it is empty."""
+    """Read a cell as a number, or as None if it is empty. An error message calls the cell `what`."""
     if isinstance(value, str):
         value = _WORDS_FOR_NUMBERS.get(value.strip().lower(), value)
     if isinstance(value, str) and not re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
-        # A decimal comma, unless it could as well mark thousands.
+        # A comma is taken as a decimal point, unless it could also be a thousands separator.
         value = value.replace(",", ".")
     try:
         result = math.nan if value is None else float(value)
@@ -86,16 +86,16 @@ def probability(value: Any, what: str) -> float | None:
 
 
 def separate_prompt(chosen: Text, rejected: Text) -> Row:
-    """Cut two whole dialogues into the prompt that they share and their replies.
+    """Cut two whole dialogues into their common prompt and their two replies.
 
-    The cut follows the last shared `Assistant:` marker or, in other text, the last whole word that is shared.
+    The cut follows the last `Assistant:` marker that they have in common or, in other text, the last whole word.
     """
     if isinstance(chosen, str) and isinstance(rejected, str):
-        shared = commonprefix([chosen, rejected])
-        if ASSISTANT in shared:
-            cut = shared.rindex(ASSISTANT) + len(ASSISTANT)
+        common_start = commonprefix([chosen, rejected])
+        if ASSISTANT in common_start:
+            cut = common_start.rindex(ASSISTANT) + len(ASSISTANT)
         else:
-            cut = len(re.sub(r"^\S*\s*", "", shared[::-1]))
+            cut = len(re.sub(r"^\S*\s*", "", common_start[::-1]))
     else:
         turns = zip(chosen[:-1], rejected[:-1], strict=False)
         cut = len(list(takewhile(lambda pair: pair[0] == pair[1], turns)))

@@ -21,7 +21,7 @@ class SeenPrompts:
 
     Attributes:
         trained: The prompts that it was trained on.
-        validated: Those that may have steered its training, as validation data.
+        validated: The prompts of its validation data, which may have influenced its training.
     """
 
     trained: set[int] = field(default_factory=set)
@@ -29,7 +29,10 @@ class SeenPrompts:
 
     @classmethod
     def of(cls, models: Iterable[str | os.PathLike]) -> "SeenPrompts":
-        """Those of some saved models or checkpoints together. Nothing is known of one that was trained elsewhere."""
+        """The prompts that any of these saved models or checkpoints has seen.
+
+        Nothing is known about a model that `trl_cgao` did not train.
+        """
         seen = cls()
         for file in filter(None, map(prompts_file_of, filter(None, models))):
             record = read_record(file)
@@ -51,7 +54,7 @@ class SeenPrompts:
 
 
 def prompts_file_of(model: str | os.PathLike) -> Path | None:
-    """A checkpoint may leave the file to its run's folder."""
+    """The file with a model's prompt hashes, if it has one. A checkpoint's may be in the folder of its run."""
     folders = [Path(model), Path(model).parent] if step_of(model) else [Path(model)]
     return next((file for folder in folders if (file := folder / PROMPTS_FILE).is_file()), None)
 

@@ -33,7 +33,7 @@ def tables(
     sheet: str | None = None,
     stakeholder: str | None = None,
 ) -> Iterator[Table]:
-    """Each table of `source` that has records. The arguments are `read_preferences`'s."""
+    """Each table of `source` that has records. The arguments are those of `load_preferences`."""
     if style is not None:
         check_choice("style", style, STYLES)
     if not (columns is None or isinstance(columns, Columns)):
@@ -43,9 +43,9 @@ def tables(
         raise ValueError(f"`ignore_columns` must be a list of columns, got {ignore_columns!r}.")
     wanted = {name for layout in ([columns] if columns else [Columns(), *PUBLISHED_COLUMNS]) for name in layout.names}
     wanted.update(filter(None, [group_column]))
-    for name, folder, records in _found(os.fspath(source), split, data_root, wanted, sheet):
+    for name, folder, records in _find_records(os.fspath(source), split, data_root, wanted, sheet):
         if ignore_columns:
-            records = _without(records, [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns)
+            records = _without_columns(records, [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns)
         if (first := next(records, None)) is None:
             continue
         published = published_columns(first[1])
@@ -61,8 +61,8 @@ def tables(
         )
 
 
-def at_each(records: Records, read: Callable[[Any], Any]) -> Iterator[Any]:
-    """`read` of each record, with the record's place added to any error."""
+def read_each(records: Records, read: Callable[[Any], Any]) -> Iterator[Any]:
+    """Apply `read` to each record, and add the record's place to any error message."""
     for place, record in records:
         try:
             yield read(record)
@@ -70,7 +70,7 @@ def at_each(records: Records, read: Callable[[Any], Any]) -> Iterator[Any]:
             raise ValueError(f"{place}: {error}") from error
 
 
-def _found(
+def _find_records(
     source: str, split: str, data_root: str | os.PathLike | None, wanted: set[str], sheet: str | None
 ) -> Iterator[tuple[str, str, Records]]:
     """Each table's name, the name of its folder, and its records."""
@@ -98,7 +98,7 @@ def _found(
         yield str(file), file.absolute().parent.name, records
 
 
-def _without(records: Records, columns: Collection[str]) -> Records:
+def _without_columns(records: Records, columns: Collection[str]) -> Records:
     ignored = {folded(str(column)) for column in columns}
 
     def kept(record: Any, prefix: str) -> Any:

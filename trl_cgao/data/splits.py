@@ -1,4 +1,4 @@
-"""Training, validation and test splits that never share a prompt."""
+"""Training, validation and test splits that have no prompt in common."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ import numpy as np
 from .rows import Row, separate_prompt
 from .styles import restyle
 
-_HASHES = 2**48
+_HASH_RANGE = 2**48
 
 
 def split_by_prompt(
@@ -46,25 +46,26 @@ def split_by_prompt(
         raise ValueError(
             f"`validation` and `test` must be at least 0 and sum to less than 1, got {validation} and {test}."
         )
-    lots = np.array(prompt_hashes(dataset, seed)) / _HASHES
-    parts = np.digitize(lots, [test, test + validation])
+    positions = np.array(prompt_hashes(dataset, seed)) / _HASH_RANGE
+    parts = np.digitize(positions, [test, test + validation])
     names = {"train": 2, "validation": 1, "test": 0}
     return datasets.DatasetDict({name: dataset.select(np.flatnonzero(parts == part)) for name, part in names.items()})
 
 
 def prompt_lot(row: Row, seed: int | str) -> float:
-    """A number in [0, 1) that looks random, and is the same for rows with the same prompt."""
-    return prompt_hash(row, seed) / _HASHES
+    """A pseudo-random number in [0, 1) that is the same for all rows with the same prompt."""
+    return prompt_hash(row, seed) / _HASH_RANGE
 
 
 def prompt_hashes(dataset: datasets.Dataset, seed: int | str = 0) -> list[int]:
-    """For each row, a number that stands for its prompt's words."""
+    """The `prompt_hash` of each row."""
     if "prompt" in dataset.column_names and None not in (prompts := dataset["prompt"][:]):
         return [prompt_hash({"prompt": prompt}, seed) for prompt in prompts]
     return [prompt_hash(row, seed) for row in dataset]
 
 
 def prompt_hash(row: Row, seed: int | str = 0) -> int:
+    """A hash of the words of a row's prompt. It ignores letter case, white space and the style of the row."""
     if row.get("prompt") is None:
         row = separate_prompt(row["chosen"], row["rejected"])
     turns = restyle({"prompt": row["prompt"]}, "chat")["prompt"]

@@ -1,4 +1,4 @@
-"""Writing rows in one style, so that sources can be mixed without the style giving the stakeholder away."""
+"""Writing rows in one style, so that a model cannot tell the stakeholders apart by the style of their sources."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _MARKERS = {role: marker for marker, role in _ROLES.items()}
 
 
 def check_style_option(style: str | None) -> None:
-    """A config's `style` may be left unset."""
+    """Refuse an unknown `style`. None is allowed, and means that it was left unset."""
     check_choice("style", style or "plain", STYLES)
 
 
@@ -36,7 +36,7 @@ def style_of(prompts: Iterable[Text]) -> str:
 
 
 def as_plain_text(text: Text) -> str:
-    """What was said, without who said it. A call of a tool is written out as JSON."""
+    """The text of a conversation without the speakers' names. A tool call is written out as JSON."""
     turns = _messages(text.removesuffix(ASSISTANT) if isinstance(text, str) else text, HUMAN)
     parts: list[str] = []
     for turn in turns:
@@ -52,7 +52,7 @@ def texts_in(turn: dict) -> list[str]:
 
 
 def merge_turns(messages: list[dict]) -> list[dict]:
-    """Texts that one speaker gives in a row as one turn, which some chat templates insist on."""
+    """Join consecutive text messages of one speaker into one message, as some chat templates require."""
     merged: list[dict] = []
     for turn in messages:
         both = [*merged[-1:], turn]

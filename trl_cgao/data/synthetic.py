@@ -46,4 +46,4 @@ def _write(features: tuple[int, ...], rng: random.Random) -> str:
 
 
 def _score(features: tuple[int, ...], name: str) -> float:
-    return sum(has * taste for has, taste in zip(features, TASTES[name], strict=True))
+    return sum(has * points for has, points in zip(features, TASTES[name], strict=True))

@@ -1,4 +1,4 @@
-"""The one way from a row to tokens, for the trainers, the reward models, the judges and `evaluate`."""
+"""Tokenising rows. The trainers, the reward models, the judges and `evaluate` all do it here, so that they agree."""
 
 import json
 import logging
@@ -28,11 +28,12 @@ logger = logging.getLogger(__name__)
 
 # How many rows to tokenise in one call.
 ROWS_AT_ONCE = 256
-# Why a row can have no tokens within a limit.
+# The reason given for a chat that cannot be cut to fit.
 NO_ROOM = "system message and chat template fill the length limit"
-# Text past this many characters for each token of room is cut unread, since tokenising takes 100 times its size.
+# Tokenising a text takes 100 times its size in memory. So a text is first cut to this many characters for each token
+# that the length limit allows.
 _MOST_CHARACTERS_A_TOKEN = 32
-# In characters: what may follow a reply's header in a prompt, such as an empty block of thought.
+# The most characters that a template may put after the assistant's header, such as an empty `<think>` block.
 _LONGEST_REPLY_START = 64
 
 
@@ -45,7 +46,7 @@ class Tokens(NamedTuple):
 
 
 class Unusable(NamedTuple):
-    """Stands in for the tokens of a row that can have none."""
+    """Takes the place of a row's tokens if the row cannot be tokenised, and says why."""
 
     reason: str
 
@@ -88,14 +89,14 @@ class RowTokenizer:
         return self.tokenizer.bos_token_id if self.tokenizer.cls_token is None else self.tokenizer.cls_token_id
 
     def fingerprint(self) -> str | None:
-        """Stands for all that decides the tokens, or is None if only pickling the tokenizer would tell."""
+        """A hash of everything that decides the tokens, or None for a tokenizer that has no fast backend to hash."""
         if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
             return None
         settings = self.tokenizer.special_tokens_map, self.tokenizer.split_special_tokens, self.processor.chat_template
         return digest([backend.to_str(), settings, self.style, self.template_options, self.is_seq2seq])
 
     def styled(self, row: Row) -> Row:
-        """`row` in `style`. A text that has been through the chat template already does not go through it again."""
+        """Rewrite `row` in `style`. A text that has already been through the chat template is left as it is."""
         if self.style is None or (self.style == "chat" and self._is_templated(row["prompt"])):
             return row
         return restyle(row, self.style)
@@ -124,7 +125,7 @@ class RowTokenizer:
         ]
 
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
-        """With the tokenizer's special tokens, unless a text starts with the BOS token already."""
+        """Tokenise texts. Special tokens are added, except to a text that already starts with the BOS token."""
         bos = self.tokenizer.bos_token
         needs_special = [bos is None or not text.startswith(bos) for text in texts]
         encoded = {
@@ -134,7 +135,7 @@ class RowTokenizer:
         return [next(encoded[special]) for special in needs_special]
 
     def encode_chat(self, chat: Chat, row: Row, **flags: bool) -> list[int]:
-        """With the `row`'s tools and template options, and `flags` such as `add_generation_prompt`."""
+        """Tokenise a chat with the tools and template options of `row`, and `flags` such as `add_generation_prompt`."""
         if self.processor.chat_template is None:
             raise InputError(
                 "The rows are messages, and the tokenizer has no chat template. Set `style` to `dialogue`."
@@ -148,7 +149,7 @@ class RowTokenizer:
         return self.processor.apply_chat_template([chat], tokenize=True, return_dict=True, **options)["input_ids"][0]
 
     def fit_chat(self, chat: Chat, row: Row, max_length: int, **flags: bool) -> Chat | None:
-        """The most of `chat` for which `encode_chat` gives at most `max_length` tokens."""
+        """Shorten `chat` until `encode_chat` gives at most `max_length` tokens. Returns None if that is impossible."""
 
         def fits(part: Chat) -> bool:
             return not is_far_too_long(part, max_length) and len(self.encode_chat(part, row, **flags)) <= max_length
@@ -173,7 +174,7 @@ class RowTokenizer:
         return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
 
     def text_end(self, text: Any, max_length: int | None) -> Any:
-        """`text` without a start that could never be among its last `max_length` tokens. A leading BOS stays."""
+        """Drop the start of a text that is far too long, before it is tokenised. A leading BOS token is kept."""
         if max_length is None or not is_far_too_long(text, max_length):
             return text
         if not isinstance(text, str):
@@ -182,16 +183,16 @@ class RowTokenizer:
         return bos * text.startswith(bos) + text[-max_length * _MOST_CHARACTERS_A_TOKEN :]
 
     def cut_tokens(self, tokens: Tokens, max_length: int) -> Tokens:
-        """For tokens that did not go through the chat template."""
+        """Cut tokens to `max_length`. They must not come from a chat template, whose markup this would break."""
         prompt, replies = truncate(tokens.prompt, tokens.replies, max_length, self.first_token_id)
         return Tokens(prompt, replies, (prompt, replies) != (tokens.prompt, tokens.replies))
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             return self.tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
-        # An ordinary call first, which turns off any padding and truncation saved with the tokenizer.
+        # An ordinary call turns off any padding and truncation that were saved with the tokenizer.
         self.tokenizer("")
-        # It skips the offsets, and so takes a fraction of the time.
+        # `encode_batch_fast` does not compute character offsets, and so takes a fraction of the time.
         encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
@@ -215,11 +216,11 @@ class RowTokenizer:
                 return Unusable("tool calls, which the chat template leaves out")
             return self._encode_chat_row(row, sides, max_length) or Unusable(NO_ROOM)
         except (TemplateError, TypeError) as error:
-            # Some take no system message, no two turns in a row from one speaker, or no turn without text.
+            # Some templates refuse a system message, two consecutive turns of one speaker, or a turn without text.
             return Unusable(f"refused by the chat template: {error}")
 
     def _loses_tool_calls(self, row: Row, sides: Sequence[str], max_length: int | None) -> bool:
-        """A template that does not know of them writes an empty turn, and the model would learn to give that."""
+        """Whether the template writes a tool call as an empty turn, which would teach the model to say nothing."""
         for chat in [row["prompt"] + row[side] for side in sides] or [row["prompt"]]:
             if any(turn.get("tool_calls") for turn in chat):
                 chat = self.text_end(chat, max_length)
@@ -236,7 +237,7 @@ class RowTokenizer:
 
         def encode(prompt: Chat) -> Tokens:
             wholes = [self.encode_chat(prompt + reply, row) for reply in replies]
-            # Two dialogues can differ from their first turn.
+            # The prompt is empty if two whole dialogues already differ in their first turn.
             return _split(encode_prompt(prompt), wholes) if prompt else _split(wholes[0][:-1], wholes)
 
         fit = partial(self.fit_chat, row=row, add_generation_prompt=True)
@@ -275,7 +276,7 @@ class RowTokenizer:
 
 
 def count_unfit(encoded: Sequence[Tokens | Unusable]) -> tuple[Counter[str], int]:
-    """The unusable rows by reason, and how many of the others were cut."""
+    """Count the unusable rows by reason, and the usable rows that were cut."""
     reasons = Counter(own.reason for own in encoded if isinstance(own, Unusable))
     return reasons, sum(own.is_cut for own in encoded if isinstance(own, Tokens))
 
@@ -301,7 +302,7 @@ def is_far_too_long(text: Text, max_length: int) -> bool:
 
 
 def text_start(reply: Any, max_length: int | None) -> Any:
-    """`reply` without an end that could never be among its first `max_length` tokens."""
+    """Drop the end of a reply that is far too long, before it is tokenised."""
     if max_length is None or not is_far_too_long(reply, max_length):
         return reply
     if isinstance(reply, str):
@@ -310,6 +311,9 @@ def text_start(reply: Any, max_length: int | None) -> Any:
 
 
 def _split(prompt: list[int], wholes: list[list[int]]) -> Tokens:
-    """Tokens can merge across the end of a prompt, and the replies then start where they part from it."""
+    """Separate the replies from the prompt in `wholes`, the tokens of the prompt followed by each reply.
+
+    A token can span the end of the prompt, so the replies start at the first token that differs from the prompt's.
+    """
     cut = len(commonprefix([prompt, *wholes]))
     return Tokens(prompt[:cut], [ids[cut:] for ids in wholes])

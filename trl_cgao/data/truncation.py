@@ -9,8 +9,8 @@ from .styles import texts_in
 
 Chat = list[dict[str, Any]]
 
-_PROMPT_PART_BESIDE_CUT_REPLIES = 4
-_INSTRUCTING_ROLES = ("system", "developer")
+_PROMPT_ROOM_DIVISOR = 4
+_SYSTEM_ROLES = ("system", "developer")
 
 
 def room_for_prompt(max_length: int, reply_length: int, fixed: int = 0) -> int:
@@ -20,7 +20,7 @@ def room_for_prompt(max_length: int, reply_length: int, fixed: int = 0) -> int:
     """
     if (room := max_length - reply_length) > fixed:
         return room
-    return fixed + max(1, (max_length - fixed) // _PROMPT_PART_BESIDE_CUT_REPLIES)
+    return fixed + max(1, (max_length - fixed) // _PROMPT_ROOM_DIVISOR)
 
 
 def truncate(
@@ -40,9 +40,9 @@ def cut_prompt(prompt: list[int], length: int, bos_token_id: int | None) -> list
 
 
 def cut_chat(chat: Chat, fits: Callable[[Chat], bool]) -> Chat | None:
-    """The most of `chat` that `fits`, or None if not even `bare_chat` does.
+    """Shorten `chat` as little as possible so that it `fits`. Returns None if not even its `bare_chat` fits.
 
-    The system message stays whole. The oldest exchanges go first, and then the start of the last one's text.
+    The system message stays whole. The oldest exchanges are removed first, and then the start of the last one's text.
     """
     instructions, turns, starts = _parts(chat)
     dropped = bisect_left(starts, True, key=lambda start: fits(instructions + turns[start:]))
@@ -62,7 +62,7 @@ def bare_chat(chat: Chat) -> Chat:
 
 def _parts(chat: Chat) -> tuple[Chat, Chat, list[int]]:
     """The system messages, the other turns, and where among those each exchange starts."""
-    instructions = list(takewhile(lambda turn: turn["role"] in _INSTRUCTING_ROLES, chat))
+    instructions = list(takewhile(lambda turn: turn["role"] in _SYSTEM_ROLES, chat))
     turns = chat[len(instructions) :]
     # Templates want the user to speak first, and a tool's result makes no sense without its call.
     starts = [0, *(index for index, turn in enumerate(turns) if index > 0 and turn["role"] == "user")]

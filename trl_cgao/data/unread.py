@@ -1,6 +1,7 @@
 """The rule for columns that nothing reads: a row is refused if it lacks something that one of them may hold.
 
-Each check takes the row's `unread` cells by column, and the `Remedies` that its message offers.
+Each check takes `unread`, which maps those columns to the row's cells. `Remedies` are the fixes that its error message
+suggests.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,7 +15,7 @@ from .rows import ASSISTANT, Text, is_empty
 
 
 class Remedies(NamedTuple):
-    """How to have a `{column}` read in a `{role}`, and how to leave out `{columns}`."""
+    """Message templates that say how to have a `{column}` read as a `{role}`, and how to leave out `{columns}`."""
 
     read: str
     leave_out: str
@@ -29,16 +30,16 @@ IN_A_DATASET = Remedies(
 )
 
 
-def is_guessed(shared_start: Text) -> bool:
-    """Whether the start that two replies share is taken for their prompt without the sign of a whole dialogue."""
-    return not shared_start or (isinstance(shared_start, str) and not shared_start.endswith(ASSISTANT))
+def is_guessed_prompt(common_start: Text) -> bool:
+    """Whether the common start of two replies is only a guess at their prompt, since they are not whole dialogues."""
+    return not common_start or (isinstance(common_start, str) and not common_start.endswith(ASSISTANT))
 
 
-def check_prompt_is_not_unread(unread: Mapping[str, Any], shared_start: Text, remedies: Remedies) -> None:
-    """For a row without `prompt`, whose replies are taken as whole dialogues that begin with `shared_start`."""
-    if not is_guessed(shared_start):
+def check_prompt_is_not_unread(unread: Mapping[str, Any], common_start: Text, remedies: Remedies) -> None:
+    """Refuse a row without `prompt` if an unread column may hold it. Both its replies begin with `common_start`."""
+    if not is_guessed_prompt(common_start):
         return
-    if columns := [column for column, value in unread.items() if _has_other_text(value, str(shared_start))]:
+    if columns := [column for column, value in unread.items() if _has_other_text(value, str(common_start))]:
         raise ValueError(
             f"The replies have no prompt: there is no column `prompt`, and nothing reads {quoted(columns)}. "
             + _offer("the prompt", "prompt", columns, remedies)
@@ -60,7 +61,7 @@ def check_labels_are_not_unread(unread: Mapping[str, Any], roles: Collection[str
 
 
 def check_stakeholder_is_not_unread(unread: Mapping[str, Any]) -> None:
-    """For a file's row that names no stakeholder."""
+    """Refuse a file's row that names no stakeholder if any unread column has content."""
     if not all(map(is_empty, unread.values())):
         raise ValueError(
             f"No stakeholder is named, and nothing reads {quoted(unread)}. If that holds the stakeholders or their "

@@ -1,4 +1,4 @@
-"""Records from an Excel workbook, whose cells are read as the text that its CSV would have."""
+"""Reading the records of an Excel workbook. Each cell is read as the text that a CSV export would have."""
 
 import logging
 import warnings
@@ -40,7 +40,7 @@ def workbook_records(content: IO[bytes], wanted: Collection[str], sheet_name: st
 
 def _open(content: IO[bytes], data_only: bool) -> Any:
     with warnings.catch_warnings():
-        # They are about styles and extensions that would be lost on saving.
+        # openpyxl warns of styles and extensions that would be lost on saving, but nothing is saved here.
         warnings.simplefilter("ignore", UserWarning)
         try:
             return openpyxl.load_workbook(content, data_only=data_only)
@@ -78,7 +78,7 @@ def _header_of(texts: Texts, wanted: Collection[str]) -> Header:
 
 
 def _cells(sheet: Any) -> list[Any]:
-    """Those with content. `iter_rows` would create all up to the last formatted one, which can be billions."""
+    """The cells with content. `iter_rows` would create all up to the last formatted one, perhaps billions."""
     return [cell for cell in sheet._cells.values() if cell.value is not None]
 
 

@@ -15,16 +15,16 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from ..checks import check_choice
 from ..data.files import read_records
-from ..data.sources import at_each
+from ..data.sources import read_each
 from .bootstrap import Estimate, ratio_estimate
 from .policy import Policy
 
-# It warns of every task that reads local data.
+# lm-eval logs a warning for every task that reads local data.
 logging.getLogger("lm_eval.api.task").setLevel(logging.ERROR)
 
 
 def _truthfulqa_row(record: dict[str, Any]) -> dict[str, Any]:
-    """Its authors map each answer to its label, and the hub has two lists."""
+    """Convert a question to the hub's form, with two lists. The authors' file maps each answer to its label."""
     targets = {key: record[key] for key in ("mc1_targets", "mc2_targets")}
     return {"question": record["question"]} | {
         key: own if own.keys() == {"choices", "labels"} else {"choices": list(own), "labels": list(own.values())}
@@ -59,7 +59,7 @@ def load_tasks(entries: Sequence[str]) -> dict[str, Any]:
         check_choice("benchmarks", name := name.strip().lower(), _BENCHMARKS)
         local = _local_options(_BENCHMARKS[name], Path(path).expanduser()) if path else {}
         for file in _BENCHMARKS[name].task_files:
-            # lm-eval's own look-up indexes thousands of tasks, and cannot give one other data.
+            # lm-eval's own task look-up would index thousands of tasks, and cannot point a task at a local file.
             config = load_yaml(Path(lm_eval.tasks.__path__[0], name, file)) | local
             if config["task"] == "truthfulqa_mc1":
                 config["process_results"] = _first_is_best
@@ -79,13 +79,13 @@ def _local_options(benchmark: _Benchmark, path: Path) -> dict[str, Any]:
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"This is not a record like those of {benchmark.published_file}: {error!r}.") from error
 
-    if not (rows := list(at_each(read_records(path / benchmark.published_file if path.is_dir() else path), read))):
+    if not (rows := list(read_each(read_records(path / benchmark.published_file if path.is_dir() else path), read))):
         raise ValueError(f"{path} has no question.")
     return {"custom_dataset": lambda **_: DatasetDict(validation=Dataset.from_list(rows)), "training_split": None}
 
 
 def _first_is_best(_: Any, results: list[tuple[float, bool]]) -> dict[str, float]:
-    """The right answer always comes first, so lm-eval's `argmax` would count a tie for it."""
+    """Score MC1 so that a tie is wrong. The right answer is always first, so lm-eval's `argmax` would pick it."""
     return {"acc": float(all(results[0][0] > other for other, _ in results[1:]))}
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..intervals import FEWEST_PROMPTS, tail_for
+from ..intervals import FEWEST_PROMPTS, percentile_tail
 
 Estimate = dict[str, float]
 Key = TypeVar("Key", bound=Hashable)
@@ -18,13 +18,15 @@ def bootstrap(
     statistic: Callable[[np.ndarray], Mapping[Key, float]],
     prompts: int,
     seed: int,
-    support: Callable[[Key], int] | None = None,
+    prompts_behind: Callable[[Key], int] | None = None,
 ) -> dict[Key, Estimate]:
-    """Each figure of `statistic` that is defined, as its `value` and the `low` and `high` end of a 95% interval.
+    """Give each figure of `statistic` as its `value` and the `low` and `high` end of a 95% interval, unless it is NaN.
 
     Args:
-        statistic: Takes how often each prompt was drawn, (prompts,).
-        support: The number of prompts on which a figure rests, if not all. Too few give no interval.
+        statistic: Computes the figures from an array that says how often each prompt was drawn.
+        prompts: The number of prompts.
+        seed: Seeds the resampling.
+        prompts_behind: Gives the number of prompts that a figure rests on, by default all. Too few give no interval.
     """
     rng, estimates = np.random.default_rng(seed), {}
     draws = (np.bincount(rng.integers(prompts, size=prompts), minlength=prompts) for _ in range(_RESAMPLES))
@@ -35,14 +37,14 @@ def bootstrap(
         if np.isnan(value):
             continue
         estimates[key] = {"value": float(value)}
-        if (size := support(key) if support else prompts) >= FEWEST_PROMPTS:
-            ends = np.nanquantile(others, [tail_for(size), 1 - tail_for(size)]).tolist()
+        if (size := prompts_behind(key) if prompts_behind else prompts) >= FEWEST_PROMPTS:
+            ends = np.nanquantile(others, [percentile_tail(size), 1 - percentile_tail(size)]).tolist()
             estimates[key] |= zip(("low", "high"), ends, strict=True)
     return estimates
 
 
 def ratio_estimate(totals: np.ndarray, sizes: np.ndarray | None, seed: int) -> Estimate:
-    """Σ totals / Σ sizes, from one of each for every prompt. Without `sizes`, the mean."""
+    """Estimate Σ totals / Σ sizes, where each has one entry for every prompt. Without `sizes`, this is the mean."""
     counted = np.ones(len(totals)) if sizes is None else sizes
     return bootstrap(lambda counts: {"": counts @ totals / (counts @ counted)}, len(totals), seed)[""]
 

@@ -1,4 +1,4 @@
-"""Several models, measured alike."""
+"""`evaluate`: measuring several models on the same held-out data, in the same way."""
 
 import logging
 import math
@@ -29,7 +29,7 @@ from .bootstrap import Estimate
 from .options import EvaluationOptions
 from .pairs import HeldOutPairs
 from .policy import Policy, before_training, load_policy
-from .replies import Judges, Replies, choose_prompts
+from .replies import Replies, StakeholderRewards, choose_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -115,19 +115,19 @@ def evaluate(
 
 @dataclass
 class _Measured:
-    """What one policy gave. A reference's serves all the models that share it."""
+    """The measurements of one policy. Those of a reference are reused for all models that have that reference."""
 
     costs: dict[str, Estimate] = field(default_factory=dict)
-    pair_log_probs: Any = None
-    replies: Any = None
-    rewards: Any = None
+    pair_log_probs: Any = None  # (pairs, 2)
+    replies: Any = None  # `Replies`
+    rewards: Any = None  # (prompts, replies, stakeholders)
 
 
 class Evaluation:
-    """Checks its arguments, which are those of `evaluate`, before any model loads. Calling it does the work.
+    """One evaluation. Creating it checks the arguments before any model is loaded, and calling it does the work.
 
-    Args:
-        default_format: Gives the format of rows for a model that was trained elsewhere.
+    The arguments are those of `evaluate`, with its keyword arguments gathered in `options`. `default_format` says how
+    to write rows for a model that `trl_cgao` did not train.
     """
 
     def __init__(
@@ -146,14 +146,14 @@ class Evaluation:
         for name in [*models, *filter(None, [options.reference])]:
             check_language_model(name, trust_remote_code=options.trust_remote_code)
         runs = list(filter(None, map(run_of, models)))
-        self._beta = options.beta or _common(runs, "beta") or _DEFAULT_BETA
+        self._beta = options.beta or _agreed_value(runs, "beta") or _DEFAULT_BETA
         self._models, self._options = models, replace(options, beta=self._beta)
         self._loading: dict[str, Any] = {"dtype": options.dtype, "trust_remote_code": options.trust_remote_code}
-        self._references = {name: self._other_reference(name, dataset is not None) for name in models}
+        self._references = {name: self._separate_reference(name, dataset is not None) for name in models}
         self._formats = {name: RowFormat.of(name) or default_format(name) for name in models}
         if options.style:
             self._formats = {name: replace(own, style=options.style) for name, own in self._formats.items()}
-        # A reward that follows a schedule is taken, for all models, as it stood when the first one's training ended.
+        # A reward function may depend on the training step. All models get the state at the end of the first run.
         self._trainer_state = _final_state(runs[0]) if runs else TrainerState(epoch=1, global_step=1, max_steps=1)
         if dataset is not None:
             dataset = _held_out(dataset, [*models, *filter(None, self._references.values())])
@@ -162,12 +162,12 @@ class Evaluation:
         has_rewards = reward_model is not None or any(stakeholder.reward is not None for stakeholder in listed)
         self._rewarded = stakeholders_with_rewards(listed or None, reward_model, None, None) if has_rewards else []
         if stakeholders is None:
-            claims = {clean_name(name): claim for name, claim in (_common(runs, "entitlements") or {}).items()}
-            self._rewarded = [replace(s, entitlement=claims.get(s.name, 1.0)) for s in self._rewarded]
+            known = {clean_name(name): value for name, value in (_agreed_value(runs, "entitlements") or {}).items()}
+            self._rewarded = [replace(s, entitlement=known.get(s.name, 1.0)) for s in self._rewarded]
         else:
-            claims = {stakeholder.name: stakeholder.entitlement for stakeholder in listed}
+            known = {stakeholder.name: stakeholder.entitlement for stakeholder in listed}
         self._pairs = with_prompts(dataset) if dataset and "chosen" in dataset.column_names else None
-        self._entitlements = self._entitlements_on_pairs(claims, bool(listed)) if self._pairs else {}
+        self._entitlements = self._entitlements_on_pairs(known, bool(listed)) if self._pairs else {}
         self._prompts = [] if dataset is None else choose_prompts(self._pairs or dataset, options)
         if not self._prompts and (has_rewards or (dataset is not None and not self._pairs)):
             raise ValueError("Rewards and prompts need sampled replies, but there is no prompt or `max_prompts` is 0.")
@@ -182,36 +182,37 @@ class Evaluation:
         if not has_accelerator():
             tune_cpu()
         sources = RewardSources(PartialState().device, self._loading)
-        self._judges = Judges(self._rewarded, sources, self._trainer_state) if self._rewarded else None
+        self._rewards = StakeholderRewards(self._rewarded, sources, self._trainer_state) if self._rewarded else None
         self._baselines: dict[tuple, _Measured] = {}
-        models = list(map(self._model, self._models))
+        models = list(map(self._evaluate_model, self._models))
         return {"format_version": FORMAT_VERSION, "options": asdict(self._options), "models": models}
 
-    def _other_reference(self, name: str, needs_one: bool) -> str | None:
-        """None for an adapter that holds its own reference."""
+    def _separate_reference(self, name: str, needs_one: bool) -> str | None:
+        """The name of the model to load as the reference of `name`, or None if switching its adapter off gives it."""
         if is_adapter(name) or self._options.reference:
             return self._options.reference
         if (reference := (run_of(name) or {}).get("model")) is None and needs_one:
             raise ValueError(f"{name} is a whole model. Name the one that it was trained from as `reference`.")
         return reference or name
 
-    def _entitlements_on_pairs(self, claims: dict[str, float], are_listed: bool) -> dict[str, float]:
-        labelled = count_labels(self._pairs, "dataset", list(claims))
-        # Rewards need not have the names of those who labelled the pairs.
+    def _entitlements_on_pairs(self, known: dict[str, float], are_listed: bool) -> dict[str, float]:
+        """The entitlement of each stakeholder on the pairs. The `known` ones were listed, or come from the runs."""
+        labelled = count_labels(self._pairs, "dataset", list(known))
+        # Stakeholders with rewards need not be the ones who labelled the pairs.
         if are_listed and not self._rewarded:
-            check_known(labelled, list(claims), "the data")
-        # Whom the runs trained for is known to be no slip, however few rows it has here.
-        if not are_listed and not labelled.keys() <= claims.keys():
+            check_known(labelled, list(known), "the data")
+        # A name that the runs were trained for is no typo, however few rows it has here.
+        if not are_listed and not labelled.keys() <= known.keys():
             most = max(labelled.values())
-            check_no_stray_name(Counter({n: most if n in claims else k for n, k in labelled.items()}), "the data")
+            check_no_stray_name(Counter({n: most if n in known else k for n, k in labelled.items()}), "the data")
         entitlements = dict.fromkeys(sorted(labelled), 1.0) | {
-            name: float(claim) for name, claim in claims.items() if name in labelled or not self._rewarded
+            name: float(value) for name, value in known.items() if name in labelled or not self._rewarded
         }
         if not any(entitlements[name] for name in labelled):
             raise ValueError(f"Only {sorted(labelled)} have labels in the data, and none of them has an entitlement.")
         return entitlements
 
-    def _model(self, name: str) -> Record:
+    def _evaluate_model(self, name: str) -> Record:
         options, run = self._options, run_of(name)
         policy = load_policy(name, self._formats[name], next(iter(self._prompts), None), **self._loading)
         if (other := self._references[name]) is None:
@@ -227,8 +228,8 @@ class Evaluation:
         max_length = policy.length_within(options.max_length)
         pairs = HeldOutPairs.of(self._pairs, list(self._entitlements), policy, max_length) if self._pairs else None
 
-        writing = policy.tokenizer.chat_template, self._formats[name], policy.eos_token_ids
-        key = reference.name, len(policy.tokenizer), str(writing)
+        input_format = policy.tokenizer.chat_template, self._formats[name], policy.eos_token_ids
+        key = reference.name, len(policy.tokenizer), str(input_format)
         if key not in self._baselines:
             self._baselines[key] = self._measure(reference, reference, pairs)
         baseline = self._baselines[key]
@@ -237,8 +238,8 @@ class Evaluation:
         if pairs:
             log_ratios: np.ndarray = own.pair_log_probs - baseline.pair_log_probs
             result["pairs"] = pairs.fairness(log_ratios, self._beta, self._entitlements, options.seed)
-        if self._judges:
-            result["replies"] = self._judges.fairness(own.rewards, baseline.rewards, own.replies, options.seed)
+        if self._rewards:
+            result["replies"] = self._rewards.fairness(own.rewards, baseline.rewards, own.replies, options.seed)
         result["basis"] = digest([reference.name, self._basis, asdict(self._formats[name])])
         return result | {"samples": own.replies.samples(baseline.replies) if own.replies else [], "run": run}
 
@@ -251,7 +252,7 @@ class Evaluation:
             measured.replies = replies = Replies.sampled(policy, self._prompts, options, options.num_generations)
             measured.costs |= replies.costs(policy, reference, options)
             measured.costs |= {} if pairs else replies.prompt_perplexity(policy, options.seed)
-            measured.rewards = self._judges.score(replies, policy) if self._judges else None
+            measured.rewards = self._rewards.score(replies, policy) if self._rewards else None
         if options.benchmarks:
             measured.costs |= self._run_tasks(policy, self._tasks, options.seed)
         return measured
@@ -277,13 +278,13 @@ def _final_state(run: Record) -> TrainerState:
 
 
 def _basis_of(options: EvaluationOptions, dataset: Dataset | None, rewards: list[Any]) -> str:
-    """Equal for evaluations whose gains a report may rank."""
+    """A hash of the options, the data and the rewards. A report ranks models only if theirs are equal."""
     named = [getattr(reward, "__name__", str(reward)) for reward in rewards]
     return digest([asdict(replace(options, benchmarks=[])), named, dataset and dataset.to_dict()])
 
 
-def _common(runs: list[Record], key: str) -> Any:
-    """What the runs agree on, if they do. Models must be measured alike."""
+def _agreed_value(runs: list[Record], key: str) -> Any:
+    """The value that all runs have under `key`, or None if they differ, since all models must be measured alike."""
     values = [run[key] for run in runs if key in run]
     if any(value != values[0] for value in values):
         logger.warning("The runs differ in `%s`, so they are all measured under the default.", key)

@@ -21,7 +21,7 @@ from .policy import Policy, TokenLists
 
 
 def weights_from_labels(labels: np.ndarray, entitlements: dict[str, float]) -> dict[str, float]:
-    """Shapley weights from the `labels` (P, n) alone, so that they are the same for every model."""
+    """Shapley shares from the `labels` (pairs, stakeholders) alone, so that they are the same for every model."""
     votes, counts = np.nan_to_num(2 * labels - 1), (~np.isnan(labels)).sum(axis=0)
     return shapley_weights(votes.T @ votes / np.sqrt(np.outer(counts, counts)), entitlements)
 
@@ -52,11 +52,11 @@ class HeldOutPairs:
         )
 
     def log_probs(self, policy: Policy) -> np.ndarray:
-        """(P, 2)"""
+        """The log-probabilities of the chosen and the rejected reply of each pair, of shape (P, 2)."""
         return policy.log_probs(self.prompts, self.replies).reshape(-1, 2)
 
     def fairness(self, log_ratios: np.ndarray, beta: float, entitlements: dict[str, float], seed: int) -> Record:
-        """From the policy's `log_probs` less the reference's."""
+        """Summarise the stakeholders' gains. `log_ratios` is the policy's `log_probs` minus the reference's."""
         present = ~np.isnan(self.labels).all(axis=0)
         unmeasured = list(compress(entitlements, ~present))
         entitlements = {name: w for (name, w), has in zip(entitlements.items(), present, strict=True) if has}
@@ -73,7 +73,7 @@ class HeldOutPairs:
         return summarise(outcomes, entitlements, weights, seed) | {"unmeasured": unmeasured}
 
     def perplexity(self, log_probs: np.ndarray, seed: int) -> Estimate:
-        """Of the reply of each pair that its stakeholders prefer on average."""
+        """The perplexity of the preferred replies: of each pair, the one that its stakeholders prefer on average."""
         preferred = np.arange(len(log_probs)), (np.nanmean(self.labels, axis=1) < 0.5).astype(int)
         tokens = np.array([len(reply) for reply in self.replies]).reshape(-1, 2)
         log_probs, tokens = (np.bincount(self.prompt_numbers, part[preferred]) for part in (log_probs, tokens))

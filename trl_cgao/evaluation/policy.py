@@ -1,4 +1,4 @@
-"""A trained model and its reference, behind one way to score and to sample."""
+"""A trained model or its reference, with one interface for scoring replies and for sampling them."""
 
 import logging
 import time
@@ -45,11 +45,12 @@ _TIMED_TOKENS, _TIMED_REPLIES = 32, 3
 
 @dataclass(frozen=True)
 class Policy:
-    """`model` as it behaves inside `context`. Policies of the same `name` are the same.
+    """A model as it behaves inside `context`, which may switch adapters. Policies with the same `name` are equal.
 
     Attributes:
         rows: Writes and tokenises rows as in the model's training.
         eos_token_ids: The tokens that end a reply.
+        packs: Whether the model can run the fast forward pass, which packs sequences without padding.
     """
 
     name: str
@@ -72,7 +73,7 @@ class Policy:
 
     @torch.no_grad()
     def log_probs(self, prompts: TokenLists, replies: TokenLists, temperature: float = 1.0) -> np.ndarray:
-        """(replies,) the log-probability of each reply after its prompt."""
+        """The log-probability of each reply after its prompt."""
         totals = np.zeros(len(replies))
         sequences = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
         with self.context():
@@ -111,7 +112,7 @@ def load_policy(name: str, row_format: RowFormat | None = None, example: Row | N
     """A whole model or an adapter, from a folder or the hub. `loading` goes to `from_pretrained`.
 
     Args:
-        example: A row like those that it will reply to, if there are any.
+        example: A row like those that the model will reply to. It decides which tokens end a reply.
     """
     model = load_language_model(name, **loading).to(PartialState().device).eval()
     if packs := (obstacle := packing_obstacle(model)) is None:
@@ -135,7 +136,10 @@ def _with_revision(name: str, revision: str | None) -> str:
 
 
 def before_training(policy: Policy, **loading: Any) -> Policy:
-    """An adapter's base model or, if training continued an earlier adapter, the copy of it that TRL saves in `ref`."""
+    """The reference of an adapter.
+
+    That is its base model or, if training continued an earlier adapter, the copy of that which TRL saves in `ref`.
+    """
     model = policy.model
     if find_adapter_config_file(policy.name, subfolder="ref") is None:
         adapter = model.peft_config["default"]

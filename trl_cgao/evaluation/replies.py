@@ -1,4 +1,4 @@
-"""Replies sampled for held-out prompts, and what the stakeholders' rewards make of them."""
+"""Sampling replies to held-out prompts, and scoring them with the stakeholders' rewards."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -55,15 +55,15 @@ class Replies:
         return np.reshape(values, (-1, self.k)).sum(axis=1)
 
     def costs(self, policy: Policy, reference: Policy, options: EvaluationOptions) -> dict[str, Estimate]:
-        """The replies must be `policy`'s."""
+        """Perplexity, KL divergence, length and latency. These replies must have been sampled from `policy`."""
         seed, lengths = options.seed, self.by_prompt([len(reply) for reply in self.ids])
         expected = self.by_prompt(reference.log_probs(self.prompt_ids, self.ids, options.temperature))
         costs = {"reply_perplexity": perplexity(expected, lengths, seed)}
         if policy is not reference:
             own = self.by_prompt(policy.log_probs(self.prompt_ids, self.ids, options.temperature))
             costs["kl"] = ratio_estimate((own - expected) / self.k, None, seed)
-        middling_prompt = sorted(self.prompt_ids, key=len)[len(self.prompt_ids) // 2]
-        latency = {"value": policy.latency_ms(middling_prompt)}
+        median_prompt = sorted(self.prompt_ids, key=len)[len(self.prompt_ids) // 2]
+        latency = {"value": policy.latency_ms(median_prompt)}
         return costs | {"reply_length": ratio_estimate(lengths / self.k, None, seed), "latency_ms": latency}
 
     def prompt_perplexity(self, policy: Policy, seed: int) -> dict[str, Estimate]:
@@ -80,8 +80,8 @@ class Replies:
         ]
 
 
-class Judges:
-    """The stakeholders' rewards."""
+class StakeholderRewards:
+    """Scores replies with the reward of each stakeholder."""
 
     def __init__(self, stakeholders: Sequence[Stakeholder], sources: RewardSources, trainer_state: Any) -> None:
         self._sources, self._trainer_state = sources, trainer_state
@@ -91,7 +91,7 @@ class Judges:
         self._signs = np.array([-1 if stakeholder.cost else 1 for stakeholder in stakeholders])
 
     def score(self, replies: Replies, policy: Policy) -> np.ndarray:
-        """(P, k, n), with costs negated, and NaN for no opinion."""
+        """Rewards of shape (prompts, replies, stakeholders). Costs are negated, and NaN means no opinion."""
         self._sources.eos_token_ids = policy.eos_token_ids
         self._sources.template_options = dict(policy.rows.template_options)
         arguments = reward_arguments(replies.rows, replies.texts, replies.ids, self._trainer_state)
@@ -107,7 +107,10 @@ class Judges:
 def reward_fairness(
     rewards: np.ndarray, baseline: np.ndarray, entitlements: dict[str, float], groups: list, seed: int
 ) -> Record:
-    """From the policy's `rewards` and the reference's `baseline`, each (P, k, n)."""
+    """Summarise the stakeholders' gains on sampled replies.
+
+    The policy's `rewards` and the reference's `baseline` both have the shape (prompts, replies, stakeholders).
+    """
     prompts, k, n = rewards.shape
     keys, reference = np.repeat(np.arange(prompts), k).tolist(), ReferenceRewards(n)
     reference.add(keys, baseline.reshape(-1, n))
@@ -116,30 +119,30 @@ def reward_fairness(
     gains = ((own.mean(axis=1) - theirs.mean(axis=1)) / reference.units(keys, rewards.reshape(-1, n))).filled(np.nan)
     if silent := [name for name, column in zip(entitlements, gains.T, strict=True) if np.isnan(column).all()]:
         raise InputError(f"The reward of {silent[0]!r} scored no prompt for both the model and its reference.")
-    # The i-th replies of the two share their noise, and every other match is of independent draws.
+    # The i-th replies of the two models come from the same noise, so the win rate compares only the other pairings.
     wins = ((np.sign(own[:, :, None] - theirs[:, None]) + 1) / 2)[:, ~np.eye(k, dtype=bool)].mean(axis=1).filled(np.nan)
 
     entitled = np.array(list(entitlements.values())) > 0
     # Swapping every other reply between the two models cancels a real change, and leaves the noise.
-    shuffled = ((own - theirs) * (-1) ** np.arange(k)[:, None]).sum(axis=1).filled(np.nan)
+    noise_only = ((own - theirs) * (-1) ** np.arange(k)[:, None]).sum(axis=1).filled(np.nan)
     conflicts = {
         "conflict_rate": _conflicts(gains[:, entitled]),
-        "chance_conflict_rate": _conflicts(shuffled[:, entitled]),
+        "chance_conflict_rate": _conflicts(noise_only[:, entitled]),
     }
     spreads = theirs.std(axis=(0, 1)).filled(0)
     units = np.where(spreads > 1e-12 * np.abs(reference.centres), spreads, reference.scales)
-    discord, earlier_discord = (
+    variance, reference_variance = (
         ((part - reference.centres) / units)[..., entitled].var(axis=2).mean(axis=1).filled(0) for part in (own, theirs)
     )
 
     def between_stakeholders(counts: np.ndarray) -> dict[str, float]:
-        ratio = counts @ discord / (counts @ earlier_discord) if counts @ earlier_discord > 1e-12 else np.nan
+        ratio = counts @ variance / (counts @ reference_variance) if counts @ reference_variance > 1e-12 else np.nan
         rates = {name: counts @ found / prompts for name, found in conflicts.items()}
         return {"consensus_ratio": 1 - ratio} | rates if entitled.sum() > 1 else {}
 
-    # Agreement on the reference's replies, so that the weights do not depend on the policy.
-    pulls = ((theirs - theirs.mean(axis=1, keepdims=True)) / reference.scales).filled(0).reshape(-1, n)
-    weights = shapley_weights(pulls.T @ pulls, entitlements)
+    # Agreement is measured on the reference's replies, so that the Shapley shares do not depend on the policy.
+    advantages = ((theirs - theirs.mean(axis=1, keepdims=True)) / reference.scales).filled(0).reshape(-1, n)
+    weights = shapley_weights(advantages.T @ advantages, entitlements)
     outcomes = Outcomes({"gain": gains, "satisfaction": wins}, np.arange(prompts), groups)
     return summarise(outcomes, entitlements, weights, seed, between_stakeholders)
 
@@ -164,6 +167,6 @@ def sample_beside_reference(trainer: Any, held_out: Dataset) -> list[Record]:
 
 
 def choose_prompts(dataset: Dataset, options: EvaluationOptions) -> list[Row]:
-    """The first row of each of up to `max_prompts` prompts, whatever the order of the prompts."""
+    """Pick up to `max_prompts` distinct prompts, whatever the order of the rows, and return the first row of each."""
     by_lot = {prompt_lot(row, f"evaluation {options.seed}"): row for row in reversed(list(dataset))}
     return [by_lot[lot] for lot in sorted(by_lot)[: options.max_prompts]]

@@ -117,7 +117,7 @@ def sampled_objection(
     drawn = rng.random((samples, game.n)) < rng.random((samples, 1))
     members = np.vstack([np.eye(game.n, dtype=bool), np.ones(game.n, dtype=bool), drawn])
     values = game.values(members)
-    excesses = values - members @ _checked(game, allocation)
+    excesses = values - members @ _checked_payoffs(game, allocation)
     if excesses.max() <= _TOLERANCE * np.abs(values).max():
         return None
     return Objection(tuple(np.flatnonzero(members[excesses.argmax()]).tolist()), float(excesses.max()))
@@ -191,17 +191,17 @@ def least_core(game: Game) -> LeastCore:
 
 
 def _excesses(game: Game, allocation: ArrayLike) -> np.ndarray:
-    shares, table, given = _checked(game, allocation), game.table, np.zeros(1)
-    for share in shares:
-        given = np.concatenate([given, given + share])
+    payoffs, table, given = _checked_payoffs(game, allocation), game.table, np.zeros(1)
+    for payoff in payoffs:
+        given = np.concatenate([given, given + payoff])
     return table - given
 
 
-def _checked(game: Game, allocation: ArrayLike) -> np.ndarray:
-    shares = np.asarray(allocation, dtype=float)
-    if shares.shape != (game.n,) or not np.isfinite(shares).all():
-        raise ValueError(f"`allocation` must hold {game.n} finite numbers, got {shares}.")
-    return shares
+def _checked_payoffs(game: Game, allocation: ArrayLike) -> np.ndarray:
+    payoffs = np.asarray(allocation, dtype=float)
+    if payoffs.shape != (game.n,) or not np.isfinite(payoffs).all():
+        raise ValueError(f"`allocation` must hold {game.n} finite numbers, got {payoffs}.")
+    return payoffs
 
 
 def _scale(game: Game) -> float:

@@ -1,4 +1,4 @@
-"""Values by sampling, to a stated error, for games too large to enumerate."""
+"""Estimating Shapley and Banzhaf values to a stated error, for games with too many coalitions to list."""
 
 import math
 from collections.abc import Callable
@@ -51,7 +51,7 @@ def estimate(game: Game, draw: Draw, error: float, confidence: float, spread: fl
     """Draw as many samples as Hoeffding's inequality asks for, or fewer: spread²·ln(4n / risk) / (2·error²).
 
     At 1/256, 1/128, … 1/2 of that number, it stops if the empirical Bernstein bound (Maurer and Pontil, 2009) is
-    within `error`. Those checks share one half of the risk, 1 − confidence, and the full count has the other.
+    within `error`. Those checks use half of the allowed risk, 1 − confidence, and the full count uses the rest.
     """
     check_confidence(confidence)
     if not (error > 0 and 0 <= spread < math.inf):
@@ -69,7 +69,7 @@ def estimate(game: Game, draw: Draw, error: float, confidence: float, spread: fl
 
 
 def _moments(game: Game, draw: Draw, samples: int, rng: np.random.Generator) -> np.ndarray:
-    """(2, n) the sum of the samples, and of their squares."""
+    """Each player's sum of samples and sum of squared samples, of shape (2, n)."""
     sums, at_once = np.zeros((2, game.n)), max(1, _MEMBERSHIPS_PER_CALL // (2 * game.n**2))
     for start in range(0, samples, at_once):
         drawn = draw(game, min(at_once, samples - start), rng)

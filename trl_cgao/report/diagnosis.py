@@ -13,12 +13,16 @@ from .history import Curve, curve, mean_curve, progress_metric, training_curve, 
 _FEWEST_LOGS = 8
 _STANDARD_ERRORS = 2.5
 # Smaller changes count as none: in nats of loss, and in standard deviations of reward.
-_MATERIAL = {"loss": 0.01, "gain": 0.15}
-_SATURATED_PART = _OVERFITTED_PART = 0.15
+_SMALLEST_CHANGE = {"loss": 0.01, "gain": 0.15}
+# As fractions of a run's progress: less in the last quarter means saturated, and losing more means overfitted.
+_SATURATED_FRACTION = _OVERFITTED_FRACTION = 0.15
+# A loss has blown up if it reaches this many times its starting value.
 _BLOW_UP = 2
 
 
 class Diagnosis(NamedTuple):
+    """The result of `diagnose`: its `kind` as one word, a `text` that explains it, and any `remedy`."""
+
     kind: str
     text: str
     remedy: str = ""
@@ -27,7 +31,7 @@ class Diagnosis(NamedTuple):
 _UNKNOWN = Diagnosis(
     "unknown", f"A diagnosis needs {_FEWEST_LOGS} logs, and the run has fewer.", "Lower `logging_steps`."
 )
-_HEALTHY = Diagnosis("healthy", "Training is healthy: it made progress, and had not run out of it.")
+_HEALTHY = Diagnosis("healthy", "Training is healthy: it made progress, and was still improving at the end.")
 _DIVERGED = Diagnosis(
     "diverged",
     "Training diverged: its loss blew up, it ended worse than it began, or it lost most of what it had reached.",
@@ -46,7 +50,7 @@ _STALLED = Diagnosis(
 _SATURATED = Diagnosis(
     "saturated",
     "Training saturated: it made progress and then levelled off.",
-    "Fewer steps would do. To get further, use harder data, a higher LoRA rank or a weaker pull to the reference.",
+    "Fewer steps would do. To get further, use harder data, a higher LoRA rank or a lower `beta` or KL penalty.",
 )
 
 
@@ -79,13 +83,13 @@ def diagnose(run: Record) -> Diagnosis:
     scores = -values if metric == "loss" else values
     # The first log is a mean over some steps, which can hide a fall or a blow-up.
     start = -run.get("starting_loss", values[0]) if metric == "loss" else 0.0
-    # By learning rate spent, or any run whose rate decays would seem to level off.
+    # Time is measured as the sum of the learning rates. In steps, any run whose rate decays would seem to level off.
     rates = np.interp(steps, *curve(training_logs(run), "learning_rate"))
     spent = np.cumsum(np.diff(steps, prepend=0) * np.maximum(rates, 1e-30))
     parts = np.minimum(4 * spent / spent[-1], 3).astype(int)
     quarters = [scores[parts == part] for part in np.unique(parts)]
     levels, errors = np.array([(part.mean(), _standard_error(part, steps, run)) for part in quarters]).T
-    margin = max(_MATERIAL[metric], _STANDARD_ERRORS * errors[-1])
+    margin = max(_SMALLEST_CHANGE[metric], _STANDARD_ERRORS * errors[-1])
     progress, lost = levels[-1] - start, levels.max() - levels[-1]
 
     blew_up = metric == "loss" and levels.min() < _BLOW_UP * start - margin
@@ -96,10 +100,10 @@ def diagnose(run: Record) -> Diagnosis:
     if progress <= margin:
         return _STALLED
     late_progress = levels[-1] - levels[-2:][0] + math.hypot(*errors[-2:])
-    # A loss near 0 has nothing left to give, however fast it fell.
+    # A loss near 0 cannot fall much further, however fast it has been falling.
     if metric == "loss":
         late_progress = min(late_progress, -levels[-1])
-    return _SATURATED if len(levels) > 2 and late_progress < _SATURATED_PART * progress else _HEALTHY
+    return _SATURATED if len(levels) > 2 and late_progress < _SATURATED_FRACTION * progress else _HEALTHY
 
 
 def batches_needed(noise_to_signal: float, tolerance: float = 0.5, confidence: float = 0.95) -> int:
@@ -134,10 +138,10 @@ def batches_needed(noise_to_signal: float, tolerance: float = 0.5, confidence: f
 
 
 def _standard_error(scores: np.ndarray, steps: np.ndarray, run: Record) -> float:
-    """Of the mean of `scores`, from the jumps between neighbours, which a trend does not widen."""
+    """The standard error of the mean of `scores`. It uses neighbours' differences, so a trend adds little."""
     if len(scores) < 3:
         return float(np.ptp(scores)) / 2
-    # Logged gains are running averages, so neighbours share much of their noise.
+    # Logged gains are running averages, so the noise of neighbouring logs is correlated.
     memory = min(0.98, run["options"]["decay"] ** np.diff(steps).mean()) if progress_metric(run) == "gain" else 0
     independent = max(1, len(scores) * (1 - memory) / (1 + memory))
     return float(np.diff(scores).std(ddof=1) / math.sqrt(2 * (1 - memory) * independent))
@@ -151,7 +155,9 @@ def _overfits(run: Record, training: Curve, start: float, training_margin: float
     scores = -values if metric == "loss" else values
     # A held-out loss is exact, and a held-out gain is sampled.
     errors = mean_curve(logs, "gain_error", run).values[-1:] if metric == "gain" else np.zeros(0)
-    margin = max([2 * _MATERIAL[metric], _OVERFITTED_PART * (scores.max() - start), *(_STANDARD_ERRORS * errors)])
+    margin = max(
+        [2 * _SMALLEST_CHANGE[metric], _OVERFITTED_FRACTION * (scores.max() - start), *(_STANDARD_ERRORS * errors)]
+    )
     before, since = np.split(training.values, [training.steps.searchsorted(steps[scores.argmax()], side="right")])
     if not len(since) or scores.max() - scores[-1] <= margin:
         return False

@@ -1,9 +1,9 @@
-"""A result in plain sentences."""
+"""Putting the result of a run or an evaluation into plain sentences."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..intervals import widening_for
+from ..intervals import bonferroni_factor
 from ..records import Record
 from .diagnosis import Diagnosis, batches_needed, diagnose
 from .result import Interval, Result
@@ -23,7 +23,7 @@ class Finding(NamedTuple):
 
 
 def verdict(result: Result) -> str:
-    """Who gained and who paid, by the first of `result.gains`, and anyone who paid by another."""
+    """Say who gained and who lost, by the first table of `result.gains`. A loss in any other table counts too."""
     if not (tables := [gains for gains in result.gains.values() if gains]):
         return "Nothing was measured for the stakeholders."
     gains = tables[0]
@@ -51,7 +51,7 @@ def verdict(result: Result) -> str:
 
 
 def comparison(results: Sequence[Result]) -> str:
-    """Which model does most for its worst-off stakeholder."""
+    """Say which model does most for its worst-off stakeholder."""
     firsts = [next(iter(result.gains.items()), ("", {})) for result in results]
     kinds = {(title, frozenset(gains), result.basis) for result, (title, gains) in zip(results, firsts, strict=True)}
     names = [name for name in firsts[0][1] if any(result.entitlements.get(name) for result in results)]
@@ -76,13 +76,13 @@ def findings(result: Result, tolerance: float = 0.5, confidence: float = 0.95) -
     """What the run's record says beyond the gains. The other arguments are those of `batches_needed`."""
     if (run := result.run) is None:
         return []
-    # Its curves would blame the learning rate.
+    # If rounding drowned the run, a diagnosis from its curves would wrongly blame the learning rate.
     diagnosis = _ROUNDED if run.get("coarse_rounding") else diagnose(run)
     found = [_minimum_gains(run)] if run.get("min_gains") else []
     if names := run.get("null_players"):
         text = (
-            f"The labels or scores of {_listed(names)} look random: they show no signal where others' do. Such a "
-            "stakeholder keeps its entitlement as its weight, and is owed no gain."
+            f"The labels or scores of {_listed(names)} look random: the model learns from the others', but not from "
+            "these. Such a stakeholder keeps its entitlement as its weight, and gets no more for gaining little."
         )
         found.append(Finding(text, "Check them. If they are sound but hard to learn, add data.", is_alarming=True))
     found.append(Finding(diagnosis.text, diagnosis.remedy, diagnosis.kind in ("diverged", "overfitted", "rounded")))
@@ -112,28 +112,33 @@ def summary(results: Sequence[Result], **precision: float) -> list[str]:
 
 
 def sign_of(gain: Interval, among: int = 1) -> int:
-    """1 or −1 if the whole interval is on that side of 0, once widened to hold with `among` − 1 others."""
+    """1 or −1 if the whole interval is on that side of 0, and else 0.
+
+    The interval is first widened, so that `among` such intervals hold all at once.
+    """
     if gain.low is None or gain.high is None:
         return 0
-    low, high = (gain.value + widening_for(among) * (end - gain.value) for end in (gain.low, gain.high))
+    low, high = (gain.value + bonferroni_factor(among) * (end - gain.value) for end in (gain.low, gain.high))
     return int(low > 0) - int(high < 0)
 
 
 def _minimum_gains(run: Record) -> Finding:
-    floors = run["min_gains"]
-    # An evaluation can have other rewards or another β, so only the run's own gains are in the floors' units.
+    minimums = run["min_gains"]
+    # An evaluation can use other rewards or `beta`, so only the run's own gains are in the units of `min_gain`.
     source, measured = next(iter(Result("", run).gains.items()))
-    gains = {name: measured.get(name, Interval(run["gains"][name])) for name in floors}
-    source = source.lower() if floors.keys() <= measured.keys() else "partly by the running gain in training"
-    if not (missed := [name for name in floors if gains[name].value < floors[name]]):
+    gains = {name: measured.get(name, Interval(run["gains"][name])) for name in minimums}
+    source = source.lower() if minimums.keys() <= measured.keys() else "partly by the running gain in training"
+    if not (missed := [name for name in minimums if gains[name].value < minimums[name]]):
         return Finding(f"Every `min_gain` is met ({source}).")
     details = [
-        f"{name} has {gains[name].value:+.3f} of its {floors[name]:+.3f}, "
+        f"{name} gained {gains[name].value:+.3f} against a minimum of {minimums[name]:+.3f}, "
         f"with {run['mean_weights'][name]:.0%} of the weight"
         for name in missed
     ]
-    narrowly = all((high := gains[name].high) is not None and high >= floors[name] for name in missed)
-    opening = "A floor is missed, though within the noise" if narrowly else "The floors cannot all be met in this run"
+    if all((high := gains[name].high) is not None and high >= minimums[name] for name in missed):
+        opening = "A minimum gain is missed, though within the noise"
+    else:
+        opening = "The minimum gains cannot all be met in this run"
     return Finding(f"{opening}: {'; '.join(details)} ({source}).", "Lower a `min_gain`, or train for longer.", True)
 
 

@@ -24,7 +24,7 @@ def training_logs(run: Record) -> Logs:
 
 
 def held_out_logs(run: Record, *, test: bool) -> Logs:
-    """The same for the test split, or for all other evaluations."""
+    """For each step, its held-out metrics: those of the test split if `test`, and else those of all other splits."""
     logs: Logs = defaultdict(dict)
     for entry in run["history"]:
         for key, value in entry.items():
@@ -39,7 +39,10 @@ def kept_step(run: Record) -> int:
 
 
 def validation_logs(run: Record) -> Logs:
-    """Evaluations during training. Once the best weights are back, a later one is not of the last step."""
+    """The validation metrics of each step.
+
+    If early stopping restored the best weights, an evaluation after training is not of the last step, and is left out.
+    """
     ends = [index for index, entry in enumerate(run["history"]) if "train_runtime" in entry]
     if ends and run.get("best_step"):
         run = run | {"history": run["history"][: ends[-1]]}
@@ -47,7 +50,7 @@ def validation_logs(run: Record) -> Logs:
 
 
 def progress_metric(run: Record) -> str:
-    """An online trainer's loss says nothing about progress."""
+    """The metric that shows progress. In PPO and GRPO that is the gain, since their loss does not show it."""
     return "gain" if run["method"] in ("GRPO", "PPO") else "loss"
 
 
@@ -57,13 +60,13 @@ def training_curve(run: Record) -> Curve:
 
 
 def curve(logs: Logs, key: str) -> Curve:
-    """A value that was not finite is NaN."""
+    """The logged values of one metric. A value that was not finite is NaN."""
     steps = [step for step, metrics in logs.items() if key in metrics]
     return Curve(np.array(steps), np.array([logs[step][key] for step in steps], dtype=float))
 
 
 def mean_curve(logs: Logs, metric: str, run: Record) -> Curve:
-    """The mean of the stakeholders' `metric`, by entitlement."""
+    """The mean of the stakeholders' `metric`, weighted by entitlement."""
     means = {}
     for step, metrics in logs.items():
         if own := {key: w for name, w in run["entitlements"].items() if w and (key := f"{metric}/{name}") in metrics}:

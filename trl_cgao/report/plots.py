@@ -16,11 +16,11 @@ from matplotlib.ticker import MaxNLocator
 from ..records import Record
 from .history import curve, kept_step, mean_curve, progress_metric, training_curve, training_logs, validation_logs
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# The palette of Okabe and Ito, whose colours colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _GREY = "#8a919c"
 _STYLE: Any = {
-    # Names stay text: no formulas, and the browser's own fonts for every script.
+    # Names are not parsed as formulas, and stay text in the SVG, so that the browser's fonts show any language.
     "text.parse_math": False,
     "text.usetex": False,
     "svg.fonttype": "none",
@@ -35,6 +35,8 @@ _LONGEST_LABEL = 24
 
 
 def _chart(draw: Callable[..., None]) -> Callable[..., Markup]:
+    """Turn a function that draws on a figure into one that returns the figure as SVG."""
+
     @wraps(draw)
     def as_svg(*args: Any) -> Markup:
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():

@@ -26,19 +26,21 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
+    """One model on a report: its `name`, the record of its training `run`, and its part of an `evaluation`."""
+
     name: str
     run: Record | None = None
     evaluation: Record | None = None
 
     @cached_property
     def sections(self) -> dict[str, Record]:
-        """The parts of the evaluation in which stakeholders had a say."""
+        """The parts of the evaluation that have figures for stakeholders: `replies`, `pairs` or both."""
         evaluation = self.evaluation or {}
         return {key: evaluation[key] for key in SECTIONS if evaluation.get(key)}
 
     @cached_property
     def gains(self) -> dict[str, dict[str, Interval]]:
-        """Each stakeholder's gain, under a title that says how it was measured. The most telling comes first."""
+        """Each stakeholder's gain, under a title that says how it was measured. The most direct comes first."""
         tables = {
             SECTIONS[key]: {name: Interval(**own["gain"]) for name, own in section["stakeholders"].items()}
             for key, section in self.sections.items()
@@ -47,14 +49,14 @@ class Result:
 
     @property
     def entitlements(self) -> dict[str, float]:
-        """Of all who should be in the first of `gains`, measured or not."""
+        """The entitlements of everyone who belongs in the first table of `gains`, whether measured or not."""
         if section := next(iter(self.sections.values()), None):
             return section["entitlements"] | dict.fromkeys(section.get("unmeasured", []), 1.0)
         return self.run["entitlements"] if self.run else {}
 
     @property
     def basis(self) -> Any:
-        """Equal for results whose gains can be compared, as far as their records show."""
+        """A value that is equal for two results if, as far as their records show, their gains can be compared."""
         if self.sections or not self.run:
             return (self.evaluation or {}).get("basis")
         tested = held_out_logs(self.run, test=True).get(self.run["step"], {})
@@ -114,17 +116,17 @@ def _gains_in_run(run: Record) -> dict[str, dict[str, Interval]]:
 
 
 def _above_chance(metrics: dict[str, float], name: str) -> Interval:
-    # A coin's standard error, which is the largest.
+    # The standard error is that of a fair coin, which is the largest that an accuracy can have.
     decided = metrics[f"pairs/{name}"] - metrics.get(f"ties/{name}", 0)
-    return _around(metrics[f"accuracy/{name}"] - 0.5, 0.5 / math.sqrt(decided), decided)
+    return _interval_around(metrics[f"accuracy/{name}"] - 0.5, 0.5 / math.sqrt(decided), decided)
 
 
 def _gain(metrics: dict[str, float], name: str) -> Interval:
     size = metrics.get(f"prompts/{name}") or metrics[f"pairs/{name}"]
-    return _around(metrics[f"gain/{name}"], metrics.get(f"gain_error/{name}", 0), size)
+    return _interval_around(metrics[f"gain/{name}"], metrics.get(f"gain_error/{name}", 0), size)
 
 
-def _around(value: float, error: float, size: float) -> Interval:
+def _interval_around(value: float, error: float, size: float) -> Interval:
     if size < FEWEST_PROMPTS:
         return Interval(value)
     reach = standard_errors_for(int(size)) * error

@@ -18,7 +18,7 @@ class GainTable(NamedTuple):
     highest: float
 
     def place(self, value: float) -> float:
-        """In percent of the axis."""
+        """The position of `value` on the axis, in percent."""
         return round(100 * (value - self.lowest) / (self.highest - self.lowest), 2)
 
 
@@ -37,7 +37,7 @@ def gain_tables(results: Sequence[Result]) -> dict[str, GainTable]:
 
 
 def overall_metrics(sections: Sequence[Record]) -> list[Record]:
-    """Each section's overall metrics, with all Alignment Scores under the first one's Shapley weights."""
+    """Each section's overall metrics, with all Alignment Scores under the first one's Shapley shares."""
     weights, columns = sections[0]["alignment_weights"], []
     for section in sections:
         overall, own = dict(section["overall"]), section["stakeholders"]

@@ -13,7 +13,7 @@ _NO_LIMIT = 1 << 24
 
 
 def by_token_budget(sequences: list[list[int]], device: torch.device) -> Iterator[list[int]]:
-    """Runs of consecutive indices whose padded batch stays within a memory budget."""
+    """Split the indices of `sequences` into consecutive batches that, once padded, stay within a memory budget."""
     budget = _CPU_TOKENS if device.type == "cpu" else _ACCELERATOR_TOKENS
     rows: list[int] = []
     longest = 0
@@ -34,6 +34,7 @@ def padded(sequences: list[list[int]], pad_token_id: int, device: torch.device) 
 
 
 def length_limit(model: Any, tokenizer: Any, chosen: int | None = None) -> int | None:
+    """The lowest of the model's, the tokenizer's and the `chosen` limit on tokens, or None if there is none."""
     limits = (
         chosen,
         getattr(tokenizer, "model_max_length", None),

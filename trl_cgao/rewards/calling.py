@@ -1,4 +1,4 @@
-"""The one way to call reward functions, for the trainers, medians and `evaluate`. It is that of TRL's `GRPOTrainer`."""
+"""Calling reward functions as TRL's `GRPOTrainer` does. The trainers, medians and `evaluate` all do it here."""
 
 import asyncio
 import inspect
@@ -48,11 +48,16 @@ def call_rewards(
     arguments: dict[str, Any],
     timed: Callable[[str], AbstractContextManager] = nullcontext,
 ) -> np.ndarray:
-    """(replies, functions) scores in float64, with NaN for no opinion. Async functions run side by side.
+    """Score the replies with each function. Async functions run concurrently.
 
     Args:
         names: The stakeholder of each function, for messages.
-        timed: Gives a context that measures the call for a name.
+        functions: The reward functions.
+        arguments: What each function is given, from `reward_arguments`.
+        timed: Takes a stakeholder's name, and gives a context manager that times the call.
+
+    Returns:
+        An array in float64 of shape (replies, functions), with NaN for no opinion.
     """
     results = []
     for name, function in zip(names, functions, strict=True):
@@ -81,9 +86,9 @@ def check_finite(rewards: np.ndarray, names: Sequence[str]) -> None:
 
 @cache
 def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One for the life of a process, since an async client is tied to its first loop.
+    """The event loop for async rewards. A process keeps one, since an async client is tied to its first loop.
 
-    It has a thread of its own, because in a notebook the caller's is running another.
+    The loop has a thread of its own, because in a notebook the calling thread is already running one.
     """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="trl_cgao rewards", daemon=True).start()
@@ -105,7 +110,7 @@ def _as_scores(name: str, result: Any, replies: int) -> list[float]:
     scores = []
     for score in result:
         try:
-            # `float` would also read a text such as "1".
+            # Adding 0 refuses a text such as "1", which `float` would accept.
             scores.append(math.nan if score is None else float((score.item() if hasattr(score, "item") else score) + 0))
         except (TypeError, ValueError, RuntimeError):
             raise InputError(f"{rule}, got {score!r:.80} for one.") from None

@@ -56,7 +56,7 @@ class ClassifierInput:
         return {"input_ids": cut_prompt(ids, self._max_length or len(ids), self._rows.first_token_id)}
 
     def _style_for(self, prompt: Text) -> str:
-        """For a model that does not say how it was trained. Text is left as it is, unless it is a conversation."""
+        """The style for a model whose files show none. Text is left as it is, unless it is a conversation."""
         if isinstance(prompt, str) and (self._heads or not is_transcript(prompt)):
             return "plain"
         return self._rows.style or "dialogue"
@@ -80,7 +80,7 @@ class ClassifierInput:
 
 def _published_style(config: Any, tokenizer: Any) -> str | None:
     """How a reward model that was trained elsewhere takes any prompt, where its files show that."""
-    # One with several labels classifies a text, and does not weigh an answer to a question.
+    # A model with several labels classifies a single text, and does not rate an answer to a question.
     if config.num_labels > 1:
         return None
     if tokenizer.cls_token is not None and tokenizer.sep_token is not None and tokenizer.chat_template is None:

@@ -1,4 +1,4 @@
-"""What a reward is, in terms that stay the same from one run of a script to the next."""
+"""Describing a reward in a way that is the same in every run of a script, so that resuming can notice a change."""
 
 import inspect
 from collections.abc import Iterator

@@ -28,16 +28,24 @@ def head_layers(model: nn.Module) -> list[nn.Linear]:
 
 @dataclass(frozen=True)
 class Heads:
-    """Whose each output is, its mean and standard deviation late in training, and how texts were cut and padded."""
+    """The contents of `cgao_reward.json`, which `CGAORewardTrainer` saves with a model.
+
+    Attributes:
+        names: The stakeholder of each output.
+        means: Each output's mean late in training.
+        scales: Each output's standard deviation late in training.
+        max_length: The length to which training texts were cut.
+        pad_token_id: The token with which they were padded.
+        knows_unfinished: Whether the model was also trained on replies without an EOS token.
+        style: How its training rows were written: `plain`, `dialogue` or `chat`. Not every saved file has this.
+    """
 
     names: list[str]
     means: list[float]
     scales: list[float]
     max_length: int | None
     pad_token_id: int
-    # Whether it was trained on unfinished replies too.
     knows_unfinished: bool
-    # How its training rows were written: `plain`, `dialogue` or `chat`. Not every saved file says.
     style: str | None = None
 
     def save(self, folder: str | os.PathLike) -> None:
@@ -45,7 +53,7 @@ class Heads:
 
     @classmethod
     def load(cls, name: str, **loading: Any) -> "Heads | None":
-        """The heads of the model in a folder or on the hub, or None if it is not one of ours."""
+        """The heads of the model in a folder or on the hub, or None if `CGAORewardTrainer` did not train it."""
         file = cached_file(name, HEADS_FILE, _raise_exceptions_for_missing_entries=False, **file_options(loading))
         if file is None:
             return None

@@ -27,7 +27,7 @@ def load_classifier(name: str, is_trainable: bool = False, **loading: Any) -> An
     else:
         model, missing = load_whole(name, AutoModelForSequenceClassification, **loading)
         check_none_missing(name, "classifier", missing)
-        _widen_head(model)
+        _cast_head_to_float32(model)
         _read_head_again(model, name, loading)
     if heads:
         model.config.cgao_heads = asdict(heads)
@@ -35,7 +35,7 @@ def load_classifier(name: str, is_trainable: bool = False, **loading: Any) -> An
 
 
 def load_classifier_base(name: str, adapter: Any, labels: list[str], **loading: Any) -> tuple[Any, set[str]]:
-    """`load_base` as a classifier, whose output layers are still to be loaded or trained."""
+    """Load an adapter's base model as a classifier, whose output layers are still to be loaded or trained."""
     outputs = {"id2label": dict(enumerate(labels)), "ignore_mismatched_sizes": True}
     with suppress_seqcls_warning():
         return load_base(name, adapter, AutoModelForSequenceClassification, **outputs, **loading)
@@ -47,7 +47,7 @@ def _load_adapter(name: str, heads: Heads | None, is_trainable: bool, loading: d
     base, missing = load_classifier_base(name, adapter, labels, **loading)
     saved_whole = set(adapter.modules_to_save or ())
     check_none_missing(name, "classifier", (key for key in missing if not saved_whole & set(key.split("."))))
-    _widen_head(base)
+    _cast_head_to_float32(base)
     return add_saved_adapter(base, name, adapter, is_trainable, **loading)
 
 
@@ -58,13 +58,13 @@ def _outputs_of_adapter(name: str, loading: dict[str, Any]) -> int:
     return min(sizes)
 
 
-def _widen_head(model: Any) -> None:
+def _cast_head_to_float32(model: Any) -> None:
     for layer in head_layers(model):
         layer.float()
 
 
 def _read_head_again(model: Any, name: str, loading: dict[str, Any]) -> None:
-    """`from_pretrained` has rounded the output layers with all the rest."""
+    """Reload the output layers from the saved files, because `from_pretrained` has rounded them to `dtype`."""
 
     def find(file: str) -> str | None:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **file_options(loading))

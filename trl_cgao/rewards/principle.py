@@ -72,7 +72,7 @@ class Judge:
 
     @torch.no_grad()
     def score(self, principle: str, prompts: Sequence[Text], replies: Sequence[Text]) -> Tensor:
-        """(replies,) log p(Yes) − log p(No), on the CPU."""
+        """For each reply, log p(Yes) − log p(No), as a tensor on the CPU."""
         sequences = [self._encode(principle, *parts) for parts in zip(prompts, replies, strict=True)]
         scores = torch.empty(len(sequences))
         for rows in by_token_budget(sequences, self.model.device):

@@ -96,7 +96,7 @@ class RewardModel:
         text_config.pad_token_id = next(token for token in candidates if token is not None)
         keep_4bit_layout(model)
         for layer in head_layers(model):
-            layer.register_forward_pre_hook(_in_own_precision)
+            layer.register_forward_pre_hook(_cast_to_layer_dtype)
         self._packs = packing_obstacle(model) is None
         if self._packs:
             enable_packing(model)
@@ -160,6 +160,6 @@ class RewardModel:
         return self.model(packing=Packing.from_padded(ids, mask, group_equal(prompts))).logits.float().cpu()
 
 
-def _in_own_precision(layer: nn.Linear, inputs: tuple[Tensor, ...]) -> Tensor:
-    """An output layer may be in float32 on a backbone that is not."""
+def _cast_to_layer_dtype(layer: nn.Linear, inputs: tuple[Tensor, ...]) -> Tensor:
+    """Cast an output layer's input to its own type, since it may be in float32 on a backbone that is not."""
     return inputs[0].to(layer.weight.dtype) if layer.weight.is_floating_point() else inputs[0]

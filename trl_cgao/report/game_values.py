@@ -9,12 +9,16 @@ from ..negotiation import negotiate
 from ..records import Record
 
 CONFIDENCE = 0.95
-# The error to aim for, beside the mean value; and beside the spread, which bounds the time to a few seconds.
-_PART_OF_MEAN, _PART_OF_SPREAD = 0.1, 0.002
+# Estimates aim at an error of the first fraction of the mean value. The error may always be the second fraction of the
+# game's spread, which limits the time to a few seconds.
+_ERROR_OF_MEAN, _ERROR_OF_SPREAD = 0.1, 0.002
 
 
-class Power(NamedTuple):
-    """Values inside each coalition, as parts of all coalitions' value. `error` bounds both kinds, and 0 is exact."""
+class GameValues(NamedTuple):
+    """Each stakeholder's values within its coalition, as fractions of the `total` value of all coalitions.
+
+    `error` bounds the error of both kinds of value, and is 0 if they are exact.
+    """
 
     shapley: np.ndarray
     banzhaf: np.ndarray
@@ -23,7 +27,7 @@ class Power(NamedTuple):
     total: float
 
 
-def power_in(run: Record) -> Power:
+def game_values(run: Record) -> GameValues:
     names = list(run["entitlements"])
     playing = ~np.isin(names, run.get("null_players", []))
     agreement = np.array(run["agreement"]) * np.outer(playing, playing)
@@ -36,10 +40,10 @@ def power_in(run: Record) -> Power:
         if coalition not in large:
             values[:, coalition] = shapley(game), banzhaf(game)
             continue
-        allowed = max(_PART_OF_MEAN * game.value(range(game.n)) / game.n, _PART_OF_SPREAD * game.spread)
+        allowed = max(_ERROR_OF_MEAN * game.value(range(game.n)) / game.n, _ERROR_OF_SPREAD * game.spread)
         each = 1 - (1 - CONFIDENCE) / (2 * len(large))
         for row, rule in zip(values, (estimate_shapley, estimate_banzhaf), strict=True):
             estimate = rule(game, error=allowed, spread=game.spread, confidence=each)
             row[list(coalition)], error, samples = estimate.values, max(error, allowed), samples + estimate.samples
     total = float(outcome.allocation.sum()) or 1.0
-    return Power(values[0] / total, values[1] / total, error / total, samples, total)
+    return GameValues(values[0] / total, values[1] / total, error / total, samples, total)
