@@ -29,6 +29,8 @@ class Cells:
     def __contains__(self, column: str) -> bool:
         if column in self.record or folded(column) in self._index:
             return True
+        if "." not in column:
+            return False
         outer, _, inner = column.partition(".")
         return bool(inner) and outer in self and isinstance(self[outer], Mapping) and inner in Cells(self[outer])
 

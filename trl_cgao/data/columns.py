@@ -154,10 +154,11 @@ class Columns:
 
     def missing_label_columns(self, cells: Cells) -> list[str]:
         """Which of `stakeholder` and `preferences` this record lacks, where having them would change its meaning."""
+        missing = [] if self.stakeholder in cells else ["stakeholder"]
+        if self._label_columns:
+            return missing
         is_given = self.preferences in cells and not is_empty(cells[self.preferences])
-        if not self._label_columns and (is_given or cells.flattened(self.preferences)):
-            return []
-        return ["stakeholder"] * (self.stakeholder not in cells) + ["preferences"] * (not self._label_columns)
+        return [] if is_given or cells.flattened(self.preferences) else [*missing, "preferences"]
 
     @cached_property
     def _label_owners(self) -> list[str]:

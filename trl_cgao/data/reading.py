@@ -1,6 +1,5 @@
 """Reading the records of one table, while keeping track of the columns that nothing reads."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +47,7 @@ class Table:
         self.unread: dict[str, None] = {}
         self._names: set[str] = set()
         self._kinds_of_prompt: set[str] = set()
-        self._rows_by_blank_prompt = Counter[bool]()
+        self._rows_by_blank_prompt = {True: 0, False: 0}
 
     def pair(self, record: Any) -> Row:
         cells = Cells(record)
