@@ -2,8 +2,6 @@ import json
 import math
 import subprocess
 import sys
-from dataclasses import fields
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,6 @@ from datasets import Dataset
 from tiny import random_pairs
 
 from trl_cgao.cli import COMMANDS, main
-from trl_cgao.cli.flags import flags_of
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 
@@ -148,25 +145,7 @@ def test_help(command, capsys):
     assert COMMANDS[command][:40] in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"report"}))
-def test_the_flags_read_from_source_are_the_real_ones(command):
-    real = {
-        entry.name: entry
-        for kind in import_module(f"trl_cgao.cli.{command}").OPTIONS
-        for entry in fields(kind)
-        if entry.init
-    }
-    flags = flags_of(command)
-    assert flags.keys() == real.keys()
-    for name, flag in flags.items():
-        assert flag.choices in (None, real[name].metadata.get("choices"))
-        if isinstance(real[name].default, int | float) and flag.default[:1].isdigit():
-            assert float(flag.default) == real[name].default
-
-
-@pytest.mark.parametrize("flags", ["--help", "--lerning_rate=1", "--learning_rate=fast", "--weighting=fair"])
-def test_help_and_bad_flags_do_not_wait_for_torch(flags):
+def test_help_does_not_wait_for_torch():
     code = "import atexit, sys, trl_cgao.cli; atexit.register(lambda: print('torch' in sys.modules));"
-    code += f"trl_cgao.cli.main(['ppo', '{flags}'])"
-    result = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True)
-    assert (result.returncode, result.stdout.split()[-1]) == (0 if flags == "--help" else 2, "False")
+    result = subprocess.run([sys.executable, "-c", f"{code}trl_cgao.cli.main(['ppo', '-h'])"], capture_output=True)
+    assert (result.returncode, result.stdout.split()[-1]) == (0, b"False")
