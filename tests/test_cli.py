@@ -1,5 +1,8 @@
+import argparse
 import json
 import math
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +12,11 @@ import yaml
 from datasets import Dataset
 from tiny import random_pairs
 
-from trl_cgao.cli import COMMANDS, main
+from trl_cgao.cli import SWEEP_METHODS, main
+from trl_cgao.cli.help import COMMANDS, help_page, page_options
 
 RECIPES = Path(__file__).parents[1] / "recipes"
+PAGES = [*COMMANDS, *(f"sweep {method}" for method in SWEEP_METHODS)]
 
 
 @pytest.fixture
@@ -68,6 +73,9 @@ def test_an_earlier_run_is_not_overwritten(recipe, tmp_path, capsys):
     ("line", "flags", "message"),
     [
         ("", ["--fairnes_weight", "2"], "no option `fairnes_weight`. Did you mean `fairness_weight`?"),
+        ("early_stopping_patience: 2", ["--eval_stratgy=steps"], "Did you mean `eval_strategy`?"),
+        ("", ["--confgi", "other.yaml"], "Did you mean `config`?"),
+        ("", ["--learning_rate=fast"], "invalid float value: 'fast'"),
         ("lerning_rate: 1", [], "Did you mean `learning_rate`?"),
         ("weighting: fair", [], "`weighting` must be one of"),
         ("stakeholders: [b]", [], "Unknown stakeholder '[red]a'"),
@@ -137,15 +145,87 @@ def test_the_demo_compares_both_weightings_and_can_run_again(tiny_neo, tmp_path,
     assert record_in(tmp_path)["options"]["weighting"] == "cgao"
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help(command, capsys):
-    with pytest.raises(SystemExit) as stop:
-        main([command, "--help"])
-    assert stop.value.code == 0
-    assert COMMANDS[command][:40] in capsys.readouterr().out
+@pytest.fixture(params=PAGES)
+def page(request):
+    return request.param
 
 
-def test_help_does_not_wait_for_torch():
-    code = "import atexit, sys, trl_cgao.cli; atexit.register(lambda: print('torch' in sys.modules));"
-    result = subprocess.run([sys.executable, "-c", f"{code}trl_cgao.cli.main(['ppo', '-h'])"], capture_output=True)
-    assert (result.returncode, result.stdout.split()[-1]) == (0, b"False")
+@pytest.fixture
+def parser(page, monkeypatch):
+    """The parser that the command of a help page really uses."""
+    parsers = []
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="0"):
+        patch.setattr(argparse.ArgumentParser, "print_help", lambda self: parsers.append(self))
+        main([*("sweep dpo" if page == "sweep" else page).split(), "--help-all"])
+    return parsers[0]
+
+
+@pytest.mark.parametrize("flag", ["--help", "-h"])
+def test_help_is_a_short_page(page, flag, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*page.split(), "--output_dir=out", flag])
+    printed = capsys.readouterr().out
+    assert COMMANDS[page.split()[0]]["summary"] in printed
+    assert re.findall(r"(?m)^  --(\w+)", printed) == list(page_options(page))
+    assert ("--points" in printed, "--beta" in printed) == ("sweep" in page, page.endswith(("dpo", "grpo")))
+    assert len(printed.splitlines()) < 90
+
+
+def test_help_imports_no_heavy_library():
+    code = f"""
+import contextlib, sys, trl_cgao.cli
+for page in {PAGES}:
+    with contextlib.suppress(SystemExit):
+        trl_cgao.cli.main([*page.split(), "--help"])
+print(sys.modules.keys() & {{"torch", "transformers", "trl", "datasets", "numpy"}})
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.count("usage: trl-cgao") == len(PAGES)
+    assert printed.endswith("set()\n")
+
+
+def test_a_help_page_names_real_options_with_their_real_defaults(page, parser):
+    real = vars(parser.parse_args(["folder"] if page == "report" else []))
+    mentioned = set(re.findall(r"--(\w+)", help_page(page))) - {"help", "option"}
+    assert mentioned <= real.keys()
+    for name, option in page_options(page).items():
+        assert option.get("default") == (None if real[name] == [] else real[name]), name
+        if option.get("value") in ("N", "X") and "seed" not in name:
+            assert "Raising it" in option["help"], name
+
+
+@pytest.mark.parametrize("page", ["sft", "dpo", "reward", "ppo", "grpo", "evaluate"])
+def test_a_help_page_names_the_real_choices(page, parser):
+    actions = {action.dest: action for action in parser._actions}
+    for name, option in page_options(page).items():
+        if actions[name].choices:
+            assert set(option["choices"]) == set(actions[name].choices), name
+        elif "choices" in option:
+            # The config checks this option itself.
+            for choice in option["choices"]:
+                parser.parse_args_into_dataclasses([f"--{name}={choice}"])
+            with pytest.raises(ValueError, match="must be one of") as error:
+                parser.parse_args_into_dataclasses([f"--{name}=unknown"])
+            assert set(re.findall(r"'(\w+)'", str(error.value))) == {*option["choices"], "unknown"}
+
+
+@pytest.mark.parametrize("page", COMMANDS)
+def test_the_example_on_a_help_page_parses(page, parser):
+    program, command, *argv = shlex.split(COMMANDS[page]["example"])
+    assert (program, command) == ("trl-cgao", page)
+    positionals = {"evaluate": ["runs/a", "runs/b"], "sweep": ["dpo"]}
+    assert parser.parse_known_args(argv)[1] == positionals.get(page, [])
+
+
+@pytest.mark.parametrize("page", COMMANDS)
+def test_a_misspelt_flag_gets_a_suggestion(page, capsys):
+    operands = {"sweep": ["dpo"], "report": ["folder"]}.get(page, [])
+    with pytest.raises(SystemExit, match="2"):
+        main([page, *operands, "--outptu" if page == "report" else "--outptu_dir=x"])
+    assert "Did you mean `output" in capsys.readouterr().err
+
+
+def test_help_all_explains_every_option(parser):
+    assert [action.dest for action in parser._actions if not action.help] == []
+    printed = parser.format_help()
+    assert all(flag in printed for action in parser._actions for flag in action.option_strings)

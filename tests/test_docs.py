@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,12 @@ from datasets import Dataset
 from tiny import lora, random_pairs, tiny_model, tiny_tokenizer
 
 from trl_cgao.cli import main
+from trl_cgao.cli.data_options import DataOptions
+from trl_cgao.cli.demo import DemoOptions
+from trl_cgao.cli.model_options import ModelOptions
 from trl_cgao.cli.options import parse_options
+from trl_cgao.cli.sft import SFTOptions
+from trl_cgao.cli.training import option_classes
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -77,8 +81,9 @@ def test_the_other_commands_and_recipe_fragments_have_valid_options(tmp_path, mo
         lines.append(["ppo", "--config", str(recipe)])
     training = [argv for argv in lines if argv[0] not in ("evaluate", "report", "sweep")]
     assert len(training) > 10
+    others = {"demo": [DemoOptions], "sft": [DataOptions, ModelOptions, SFTOptions]}
     for command, *argv in training:
-        parse_options(command, argv, *import_module(f"trl_cgao.cli.{command}").OPTIONS)
+        parse_options(command, argv, *others.get(command) or option_classes(command))
 
 
 @pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)

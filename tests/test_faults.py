@@ -14,7 +14,7 @@ from tiny import ADAM, build, labelled_pairs, online_trainer, share_of, trainabl
 
 from trl_cgao import Stakeholder
 from trl_cgao.checkpoints import is_whole, last_whole_checkpoint
-from trl_cgao.cli import dpo, main
+from trl_cgao.cli import main, prepare
 
 COMMANDS = ["sft", "dpo", "reward", "grpo", "ppo"]
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4} | ADAM
@@ -23,7 +23,9 @@ SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4} | ADAM
 @pytest.fixture(scope="module")
 def in_a_process():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"trl_cgao.cli.{command}" for command in COMMANDS])
+    context.set_forkserver_preload(
+        ["trl_cgao.cli.sft", "trl_cgao.trainers.reward.trainer", "trl_cgao.trainers.ppo.trainer"]
+    )
 
     def run(function, *arguments):
         (process := context.Process(target=function, args=arguments)).start()
@@ -122,7 +124,7 @@ def test_a_run_that_stopped_early_stays_stopped(command_line, in_a_process, tmp_
 
 
 def test_a_run_that_finished_while_another_was_starting_is_kept(command_line):
-    late = dpo.prepare(command_line("dpo", "out", max_steps=1)[1:])
+    late = prepare("dpo", command_line("dpo", "out", max_steps=1)[1:])
     main(command_line("dpo", "out", max_steps=2))
     with pytest.raises(SystemExit, match="Another run wrote"):
         late()

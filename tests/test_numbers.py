@@ -20,7 +20,7 @@ from tiny import (
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from trl_cgao import Stakeholder
-from trl_cgao.cli import dpo
+from trl_cgao.cli import prepare
 from trl_cgao.evaluation.replies import reward_fairness
 from trl_cgao.forward import rounds_too_coarsely
 from trl_cgao.report import Result, findings
@@ -85,7 +85,7 @@ def test_a_command_loads_the_unrounded_weights_of_such_a_model(large_logits, tmp
     trainers = []
     monkeypatch.setattr("trl_cgao.cli.training.Training.run", lambda _, trainer: trainers.append(trainer))
     options = {"model_name_or_path": large_logits, "data": tmp_path / "pairs.jsonl", "output_dir": tmp_path / "out"}
-    dpo.prepare([*(f"--{name}={value}" for name, value in options.items()), "--use_peft"])()
+    prepare("dpo", [*(f"--{name}={value}" for name, value in options.items()), "--use_peft"])()
     saved = AutoModelForCausalLM.from_pretrained(large_logits).get_input_embeddings().weight
     assert torch.equal(trainers[0].model.get_input_embeddings().weight, saved)
     assert not trainers[0].accelerator.native_amp

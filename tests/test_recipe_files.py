@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from trl_cgao.cli.dpo import OPTIONS
 from trl_cgao.cli.options import parse_options
+from trl_cgao.cli.training import option_classes
 
 CLEAN = """\
 output_dir: "2024"
@@ -20,7 +20,7 @@ stakeholders: {"no": 0.1, "安全": 2}
 
 def options_of(tmp_path, text, encoding="utf-8"):
     (file := tmp_path / "recipe.yaml").write_bytes(text.encode(encoding))
-    data, model, args = parse_options("dpo", ["--config", str(file)], *OPTIONS)
+    data, model, args = parse_options("dpo", ["--config", str(file)], *option_classes("dpo"))
     return data.listed_stakeholders(), model, args.to_dict()
 
 
@@ -59,6 +59,7 @@ def test_a_recipe_as_saved_gives_the_options_of_the_clean_one(tmp_path, clean, s
         ("beta:", "line 8: `beta` needs a value"),
         ("bf16: maybe", "line 8: .*maybe"),
         ("betta: 1", "line 8: There is no option `betta`. Did you mean `beta`"),
+        ("config: other.yaml", "line 8: There is no option `config`"),
         ("\tseed: 1", r"(?s)not valid YAML.*line 8"),
     ],
 )

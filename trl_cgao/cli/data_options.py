@@ -26,29 +26,17 @@ Dropped = dict[str, dict[str, int]]
 
 @dataclass
 class DataOptions:
-    """`data` and `stakeholders` are YAML, in a recipe and on the command line."""
+    """The data and the stakeholders. `help.toml` explains each option.
 
-    data: str | None = field(
-        default=None,
-        metadata={
-            "help": "A file, a folder or a data set's name; or a list of those, each perhaps a mapping with `source`, "
-            "`max_rows` and the options of `load_preferences`.",
-            "aliases": ["--dataset_name"],
-        },
-    )
-    data_root: str | None = field(
-        default=None, metadata={"help": "A folder in which all sources are looked up, instead of the hub."}
-    )
-    stakeholders: str | None = field(
-        default=None,
-        metadata={
-            "help": "Maps names to entitlements, or to mappings with `entitlement` and `min_gain`. By default "
-            "everyone in the data, as equals."
-        },
-    )
-    validation_fraction: float = field(default=0.05, metadata={"help": "Prompts held out for use during training."})
-    test_fraction: float = field(default=0.05, metadata={"help": "Prompts held out for the final figures."})
-    split_seed: int = field(default=0, metadata={"help": "Picks the held-out prompts, whatever `seed` is."})
+    `data` and `stakeholders` may be lists or mappings, which are written as YAML on the command line too.
+    """
+
+    data: str | None = field(default=None, metadata={"aliases": ["--dataset_name"]})
+    data_root: str | None = None
+    stakeholders: str | None = None
+    validation_fraction: float = 0.05
+    test_fraction: float = 0.05
+    split_seed: int = 0
 
     def listed_stakeholders(self) -> list[Stakeholder] | None:
         given = structured("stakeholders", self.stakeholders)

@@ -1,7 +1,7 @@
 """`trl-cgao demo`"""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from ..data.synthetic import TASTES, synthetic_preferences
 from ..forward import task_of
 from ..trainers.dpo.config import CGAODPOConfig
 from ..trainers.dpo.trainer import CGAODPOTrainer
+from . import Job
 from .display import gain_text, hide_set_up_bars, print_table
 from .options import parse_options
 from .output_folder import protect_earlier_run
-from .training import Job, train_and_test
+from .training import train_and_test
 
 _RESULTS_FILE = "demo.json"
 _WEIGHTINGS = {"uniform": "fixed", "CGAO": "cgao"}
@@ -25,17 +26,16 @@ _WEIGHTINGS = {"uniform": "fixed", "CGAO": "cgao"}
 
 @dataclass
 class DemoOptions:
-    output_dir: str = field(default="runs/demo", metadata={"help": "Where the CGAO adapter and the results go."})
-    model_name_or_path: str = field(default="EleutherAI/pythia-70m", metadata={"help": "The model to train."})
-    max_steps: int = field(default=60, metadata={"help": "Optimizer steps for each weighting."})
-    seed: int = field(default=0, metadata={"help": "Seeds the data and the training."})
+    """`help.toml` explains each option."""
 
-
-OPTIONS = (DemoOptions,)
+    output_dir: str = "runs/demo"
+    model_name_or_path: str = "EleutherAI/pythia-70m"
+    max_steps: int = 60
+    seed: int = 0
 
 
 def prepare(argv: list[str]) -> Job:
-    (options,) = parse_options("demo", argv, *OPTIONS)
+    (options,) = parse_options("demo", argv, DemoOptions)
     if not Path(options.output_dir, _RESULTS_FILE).exists():
         protect_earlier_run(options.output_dir)
     hide_set_up_bars()

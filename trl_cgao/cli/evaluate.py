@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 
-from ..checks import option
 from ..data.row_format import RowFormat
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.options import EvaluationOptions
@@ -12,6 +11,7 @@ from ..records import EVALUATION_FILE, REPORT_FILE, RUN_FILE, run_of, write_reco
 from ..report import summary, write_report
 from ..trainers.dpo.config import CGAODPOConfig
 from ..trainers.ppo.config import CGAOPPOConfig
+from . import Job
 from .data_options import DataOptions
 from .display import hide_set_up_bars, print_evaluation
 from .held_out_options import HeldOutOptions
@@ -19,7 +19,6 @@ from .model_options import ModelOptions, default_style
 from .options import Recipe, parse_options
 from .recipe import Entry
 from .terminal import print_lines
-from .training import Job
 
 # What a training recipe calls one of our options, where it means the same.
 _RENAMED = {"response_length": "max_new_tokens", "max_completion_length": "max_new_tokens"}
@@ -28,22 +27,17 @@ _KEPT = ("max_length", "max_prompt_length", "temperature", "trust_remote_code")
 
 @dataclass
 class ModelsToEvaluate:
-    models: list[str] = field(
-        default_factory=list,
-        metadata={
-            "help": "Adapters or whole models, which may also follow the command without this flag.",
-            "aliases": ["--model_name_or_path"],
-        },
-    )
-    output_dir: str = option("runs/evaluation", "Where the figures and the report go.")
+    """`help.toml` explains each option."""
 
-
-OPTIONS = (ModelsToEvaluate, HeldOutOptions, EvaluationOptions)
+    models: list[str] = field(default_factory=list, metadata={"aliases": ["--model_name_or_path"]})
+    output_dir: str = "runs/evaluation"
 
 
 def prepare(argv: list[str]) -> Job:
     argv = ["--models", *argv] if argv and not argv[0].startswith("-") else argv
-    chosen, data, options = parse_options("evaluate", argv, *OPTIONS, rewrite=_from_training_recipe)
+    chosen, data, options = parse_options(
+        "evaluate", argv, ModelsToEvaluate, HeldOutOptions, EvaluationOptions, rewrite=_from_training_recipe
+    )
     models, folder = [chosen.models] if isinstance(chosen.models, str) else chosen.models, Path(chosen.output_dir)
     if (folder / RUN_FILE).exists() or (folder / EVALUATION_FILE).exists():
         raise ValueError(f"{folder} already holds a run or an evaluation. Choose another `--output_dir`.")

@@ -5,7 +5,7 @@ from functools import partial
 
 from datasets import Dataset
 
-from ..checks import check_range, option
+from ..checks import check_range
 from ..data.load import as_table, read_preferences
 from ..data.prompts import holds_pairs, read_prompts
 from ..data.splits import prompt_lot
@@ -14,8 +14,10 @@ from .reward_options import RewardOptions
 
 @dataclass
 class HeldOutOptions(RewardOptions):
-    test_fraction: float = option(1.0, "The part of the prompts to use: with a training run's, its test split.")
-    group_column: str | None = option(None, "A column of groups, between which the parity gap is measured.")
+    """The data and the stakeholders of `trl-cgao evaluate`. `help.toml` explains each option."""
+
+    test_fraction: float = 1.0
+    group_column: str | None = None
 
     def load_held_out(self, style: str | None) -> Dataset:
         """Pairs if every source has them, and else prompts."""

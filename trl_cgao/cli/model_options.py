@@ -21,13 +21,8 @@ logger = logging.getLogger(__name__)
 class ModelOptions(ModelConfig):
     """TRL's model options. `model_name_or_path` may also be an adapter, whose training then continues."""
 
-    dtype: str | None = field(
-        default=None,
-        metadata={
-            "help": "The type of the weights. By default bfloat16 under LoRA where it is fast, and else float32.",
-            "choices": ["auto", "bfloat16", "float16", "float32"],
-        },
-    )
+    # TRL's default is float32. None lets `build_trainer` choose.
+    dtype: str | None = field(default=None, metadata={"choices": ["auto", "bfloat16", "float16", "float32"]})
 
     def loading(self, args: Any) -> dict[str, Any]:
         """The arguments of `from_pretrained`, with a `dtype` only if the user chose one."""
@@ -71,6 +66,11 @@ class ModelOptions(ModelConfig):
         if (adapter := get_peft_config(self)) and adapter.task_type == "CAUSAL_LM":
             adapter.task_type = task_of(name, **loading)
         return adapter
+
+
+@dataclass
+class RewardModelOptions(ModelOptions):
+    lora_task_type: str = "SEQ_CLS"
 
 
 def default_style(name: str, **loading: Any) -> str:

@@ -12,39 +12,49 @@ from trl import TrlParser
 
 from ..checks import is_number
 from ..data.rows import number
-from . import usage_of
-from .flags import refuse_option
+from .help import option_help, refuse_option, usage
 from .recipe import Entry, read_recipe
 
 Recipe = dict[str, Entry]
 
 
 def parse_options(
-    command: str, argv: list[str], *kinds: type, rewrite: Callable[[Recipe], Recipe] = dict
+    command: str, argv: list[str], *option_classes: type, rewrite: Callable[[Recipe], Recipe] = dict
 ) -> tuple[Any, ...]:
-    """One instance of each dataclass in `kinds`, from `--config FILE.yaml` after `rewrite`, and the other flags."""
-    parser = TrlParser(kinds, prog=f"trl-cgao {command}", usage=usage_of(command))
-    types = {name: hint for kind in kinds for name, hint in get_type_hints(kind).items()}
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config")
-    chosen, argv = finder.parse_known_args(argv)
-    if chosen.config is not None:
-        parser.set_defaults_with_config(**_defaults(rewrite(read_recipe(chosen.config)), parser, types))
-    *options, unknown = parser.parse_args_into_dataclasses(argv, return_remaining_strings=True)
+    """Parse a command line, and return one instance of each dataclass in `option_classes`.
+
+    Args:
+        command: The command's name, such as `dpo` or `sweep dpo`.
+        argv: The flags. They override the recipe that `--config` names.
+        *option_classes: The dataclasses whose fields are the command's options.
+        rewrite: Changes the recipe before it is applied.
+    """
+    parser = TrlParser(option_classes, prog=f"trl-cgao {command}", usage=usage(command))
+    parser.add_argument("--config")
+    explanations = option_help(command)
+    for action in parser._actions:
+        action.help = action.help or explanations.get(action.dest)
+    types = {name: hint for option_class in option_classes for name, hint in get_type_hints(option_class).items()}
+    # This first pass builds no dataclass, so a misspelt flag is reported before any error that it causes in a config.
+    flags, unknown = parser.parse_known_args(argv)
     if unknown:
-        refuse_option(unknown[0].lstrip("-").partition("=")[0], types)
-    return tuple(options)
+        refuse_option(unknown[0], [*types, "config"])
+    if flags.config is not None:
+        parser.set_defaults_with_config(**_defaults(rewrite(read_recipe(flags.config)), parser, types))
+    # The last item is a namespace that holds `--config`.
+    return parser.parse_args_into_dataclasses(argv)[:-1]
 
 
 def _defaults(recipe: Recipe, parser: TrlParser, types: dict[str, Any]) -> dict[str, Any]:
-    # A flag's aliases hold in a recipe too.
+    """Convert a recipe to defaults for the parser. Unlike TRL's own loading, this names the line of a mistake."""
+    # A recipe may use a flag's aliases. The `--no_` switches take no value, so they are left out.
     actions = {flag[2:]: action for action in parser._actions if action.nargs != 0 for flag in action.option_strings}
     defaults = {}
     for name, entry in recipe.items():
         try:
             if name == "env":
                 _set_environment(entry.value)
-            elif (action := actions.get(name)) is None:
+            elif (action := actions.get(name)) is None or action.dest not in types:
                 refuse_option(name, types)
             elif action.dest in defaults:
                 raise ValueError(f"`{name}` sets `{action.dest}`, which is given twice.")

@@ -1,23 +1,25 @@
 """`trl-cgao report`"""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
 from ..records import REPORT_FILE
-from . import COMMANDS
+from . import Job
+from .help import option_help, refuse_option
 from .terminal import print_lines
 
 
-def prepare(argv: list[str]) -> Callable[[], None]:
-    parser = argparse.ArgumentParser("trl-cgao report", description=COMMANDS["report"])
-    parser.add_argument("folders", nargs="+", metavar="FOLDER", help="A run, an evaluation or a sweep.")
-    parser.add_argument(
-        "--output", type=Path, help=f"The page. By default {REPORT_FILE}, in the folder if there is one, and else here."
-    )
-    parser.add_argument("--tolerance", type=float, default=0.5, help="For the batches to average: the relative error.")
-    parser.add_argument("--confidence", type=float, default=0.95, help="The probability that it holds.")
-    options = parser.parse_args(argv)
+def prepare(argv: list[str]) -> Job:
+    # These options belong to no dataclass and no recipe, so the command does not need TRL.
+    parser = argparse.ArgumentParser("trl-cgao report")
+    parser.add_argument("folders", nargs="+", metavar="FOLDER", help="The folder of a run, an evaluation or a sweep.")
+    explanations = option_help("report")
+    parser.add_argument("--output", type=Path, help=explanations["output"])
+    parser.add_argument("--tolerance", type=float, default=0.5, help=explanations["tolerance"])
+    parser.add_argument("--confidence", type=float, default=0.95, help=explanations["confidence"])
+    options, unknown = parser.parse_known_args(argv)
+    if unknown:
+        refuse_option(unknown[0], vars(options))
     # After the flags are checked, since matplotlib takes most of a second to load.
     from ..report import batches_needed, summary, write_report
 

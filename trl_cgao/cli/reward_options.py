@@ -19,12 +19,10 @@ _CLAIMS = ("entitlement", "min_gain")
 
 @dataclass
 class RewardOptions(DataOptions):
+    """`DataOptions` whose stakeholders have rewards. `help.toml` explains each option."""
+
     reward_model: str | None = field(
-        default=None,
-        metadata={
-            "help": "A reward model's folder or hub name. Each head of one from `trl-cgao reward` is a stakeholder.",
-            "aliases": ["--reward_model_name_or_path", "--reward_model_path"],
-        },
+        default=None, metadata={"aliases": ["--reward_model_name_or_path", "--reward_model_path"]}
     )
 
     def rewarded_stakeholders(self, reward_weights: list[float] | None) -> list[Stakeholder]:

@@ -10,12 +10,13 @@ from ..data.rows import TEMPLATE_COLUMNS, Row, labels_of
 from ..data.styles import check_style_option
 from ..trainers.config import StyleOption, pick_hardware
 from ..trainers.sft import CarefulSFTTrainer
+from . import Job
 from .data_options import DataOptions
 from .display import hide_set_up_bars, show_compact_progress
 from .model_options import ModelOptions
 from .options import parse_options
 from .output_folder import OutputFolder, settings_digest
-from .training import Job, build_trainer
+from .training import build_trainer
 
 
 @dataclass
@@ -26,11 +27,8 @@ class SFTOptions(StyleOption, SFTConfig):
         super().__post_init__()
 
 
-OPTIONS = (DataOptions, ModelOptions, SFTOptions)
-
-
 def prepare(argv: list[str]) -> Job:
-    data, model, args = parse_options("sft", argv, *OPTIONS)
+    data, model, args = parse_options("sft", argv, DataOptions, ModelOptions, SFTOptions)
     hide_set_up_bars()
     if data.stakeholders is not None:
         raise ValueError("`stakeholders` has no effect on SFT, which counts every row alike.")

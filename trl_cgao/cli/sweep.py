@@ -3,38 +3,33 @@
 import gc
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 
 from ..checkpoints import last_whole_checkpoint
-from ..checks import check_choice, check_range, import_extra, option
+from ..checks import check_choice, check_range, import_extra
 from ..evaluation.pareto import analyse, entitlements_to_try
 from ..records import REPORT_FILE, RUN_FILE, SWEEP_FILE, Record, read_record, run_of, write_record
 from ..report import write_sweep_page
 from ..report.history import held_out_logs
-from . import SWEPT
+from . import SWEEP_METHODS, Job
 from .display import print_table
 from .options import parse_options
 from .output_folder import locked
-from .training import Job, Training
+from .training import Training, option_classes
 
 
 @dataclass
 class SweepOptions:
-    points: int | None = option(
-        None, "How many runs to train. By default 2n + 1 for n stakeholders. The method's own options apply too."
-    )
+    """`help.toml` explains each option."""
 
-
-OPTIONS = (SweepOptions,)
+    points: int | None = None
 
 
 def prepare(argv: list[str]) -> Job:
-    check_choice("method", method := "".join(argv[:1]), SWEPT)
+    check_choice("method", method := "".join(argv[:1]), SWEEP_METHODS)
+    sweep, *options = parse_options(f"sweep {method}", argv[1:], SweepOptions, *option_classes(method))
     import_extra("moocore", "pareto")
-    command = import_module(f".{method}", __package__)
-    sweep, *options = parse_options("sweep", argv[1:], *OPTIONS, *command.OPTIONS)
-    training = Training(command.TRAINER, *options)
+    training = Training(method, *options)
     entitled = sum(stakeholder.entitlement > 0 for stakeholder in training.stakeholders)
     points = 2 * entitled + 1 if sweep.points is None else sweep.points
     check_range("points", points, lowest=1)

@@ -9,6 +9,8 @@ from typing import Any
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 
+import trl_cgao
+
 from ..data.seen_prompts import SeenPrompts, without_prompts
 from ..evaluation.replies import sample_beside_reference
 from ..report import Result, summary
@@ -17,9 +19,10 @@ from ..trainers.careful import prompts_in
 from ..trainers.dpo.trainer import CGAODPOTrainer
 from ..trainers.pairs.labels import count_labels, find_stakeholders
 from ..trainers.settings import REWARD_FILES
+from . import Job
 from .data_options import DataOptions, Splits
 from .display import hide_set_up_bars, print_results, show_compact_progress
-from .model_options import ModelOptions, default_style
+from .model_options import ModelOptions, RewardModelOptions, default_style
 from .options import parse_options
 from .output_folder import OutputFolder, files_digest, settings_digest
 from .reward_options import RewardOptions
@@ -27,11 +30,24 @@ from .terminal import print_lines
 
 logger = logging.getLogger(__name__)
 
-Job = Callable[[], None]
+# For each command: the method as the names of its config and trainer spell it, its data options and its model options.
+_METHODS = {
+    "dpo": ("DPO", DataOptions, ModelOptions),
+    "reward": ("Reward", DataOptions, RewardModelOptions),
+    "grpo": ("GRPO", RewardOptions, ModelOptions),
+    "ppo": ("PPO", RewardOptions, ModelOptions),
+}
 
 
-def prepare_training(command: str, argv: list[str], trainer_class: Any, kinds: tuple[type, ...]) -> Job:
-    training = Training(trainer_class, *parse_options(command, argv, *kinds))
+def option_classes(command: str) -> tuple[type, type, type]:
+    """Return the dataclasses of a training command: its data options, its model options and its trainer's config."""
+    method, data_options, model_options = _METHODS[command]
+    # The package imports a class on first use, so DPO does not wait for GRPO's imports, which can include vLLM.
+    return data_options, model_options, getattr(trl_cgao, f"CGAO{method}Config")
+
+
+def prepare_training(command: str, argv: list[str]) -> Job:
+    training = Training(command, *parse_options(command, argv, *option_classes(command)))
     folder = OutputFolder(training.args, training.settings())
     trainer = training.trainer(training.stakeholders, training.args.output_dir, folder.checkpoint)
 
@@ -46,8 +62,9 @@ def prepare_training(command: str, argv: list[str], trainer_class: Any, kinds: t
 class Training:
     """A recipe with its data read and checked, before any model loads."""
 
-    def __init__(self, trainer_class: Any, data: DataOptions, model: ModelOptions, args: Any) -> None:
-        self._trainer_class, self.data, self.model, self.args = trainer_class, data, model, args
+    def __init__(self, command: str, data: DataOptions, model: ModelOptions, args: Any) -> None:
+        self._trainer_class = getattr(trl_cgao, f"CGAO{_METHODS[command][0]}Trainer")
+        self.data, self.model, self.args = data, model, args
         self._reference_cache: Any = None
         hide_set_up_bars()
         if isinstance(data, RewardOptions):
