@@ -145,6 +145,23 @@ def test_the_demo_compares_both_weightings_and_can_run_again(tiny_neo, tmp_path,
     assert record_in(tmp_path)["options"]["weighting"] == "cgao"
 
 
+@pytest.mark.parametrize(
+    ("command", "has_accelerator", "is_tuned"),
+    [
+        *((command, False, True) for command in ("demo", "sft", "dpo", "reward", "grpo", "ppo", "evaluate")),
+        *((f"{command} --use_cpu", True, True) for command in ("sft", "dpo", "sweep dpo")),
+        ("evaluate", True, False),
+    ],
+)
+def test_a_command_on_the_cpu_tunes_its_process(command, has_accelerator, is_tuned, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("trl_cgao.cli.process.has_accelerator", lambda: has_accelerator)
+    monkeypatch.setattr("trl_cgao.cli.process.tune_cpu", lambda: calls.append(command))
+    with pytest.raises(SystemExit, match="2"):
+        main([*command.split(), "--model_name_or_path=/no/such/model", f"--output_dir={tmp_path}"])
+    assert calls == [command] * is_tuned
+
+
 @pytest.fixture(params=PAGES)
 def page(request):
     return request.param

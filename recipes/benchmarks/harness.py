@@ -162,6 +162,11 @@ def _with_peak_memory(side: Callable[[], dict[str, float]]) -> dict[str, float]:
     import torch
     import transformers
 
+    from trl_cgao.hardware import has_accelerator, tune_cpu
+
+    # Every side gets the malloc settings of our commands, so that a ratio compares the trainers alone.
+    if not has_accelerator():
+        tune_cpu()
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         figures = side()

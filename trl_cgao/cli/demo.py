@@ -15,9 +15,10 @@ from ..forward import task_of
 from ..trainers.dpo.config import CGAODPOConfig
 from ..trainers.dpo.trainer import CGAODPOTrainer
 from . import Job
-from .display import gain_text, hide_set_up_bars, print_table
+from .display import gain_text, print_table
 from .options import parse_options
 from .output_folder import protect_earlier_run
+from .process import set_up_process
 from .training import train_and_test
 
 _RESULTS_FILE = "demo.json"
@@ -38,7 +39,7 @@ def prepare(argv: list[str]) -> Job:
     (options,) = parse_options("demo", argv, DemoOptions)
     if not Path(options.output_dir, _RESULTS_FILE).exists():
         protect_earlier_run(options.output_dir)
-    hide_set_up_bars()
+    set_up_process()
     datasets.disable_progress_bars()
     splits = split_by_prompt(as_dataset(synthetic_preferences(seed=options.seed)), validation=0, test=0.2)
     trainers = {label: _trainer(options, weighting, splits["train"]) for label, weighting in _WEIGHTINGS.items()}

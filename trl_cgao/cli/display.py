@@ -4,8 +4,6 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import datasets
-import transformers
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -36,13 +34,6 @@ class CompactProgress(ProgressCallback):
 def show_compact_progress(trainer: Trainer) -> None:
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(CompactProgress)
-
-
-def hide_set_up_bars() -> None:
-    """Bars for steps that take a moment only fill a log file."""
-    if not sys.stderr.isatty():
-        datasets.disable_progress_bars()
-        transformers.logging.disable_progress_bar()
 
 
 def gain_text(metrics: Mapping[str, float], name: str) -> str:

@@ -13,10 +13,11 @@ from ..trainers.dpo.config import CGAODPOConfig
 from ..trainers.ppo.config import CGAOPPOConfig
 from . import Job
 from .data_options import DataOptions
-from .display import hide_set_up_bars, print_evaluation
+from .display import print_evaluation
 from .held_out_options import HeldOutOptions
 from .model_options import ModelOptions, default_style
 from .options import Recipe, parse_options
+from .process import set_up_process
 from .recipe import Entry
 from .terminal import print_lines
 
@@ -41,7 +42,7 @@ def prepare(argv: list[str]) -> Job:
     models, folder = [chosen.models] if isinstance(chosen.models, str) else chosen.models, Path(chosen.output_dir)
     if (folder / RUN_FILE).exists() or (folder / EVALUATION_FILE).exists():
         raise ValueError(f"{folder} already holds a run or an evaluation. Choose another `--output_dir`.")
-    hide_set_up_bars()
+    set_up_process()
     if data.data_root:
         options.benchmarks = [b if "=" in b else f"{b}={Path(data.data_root, b.lower())}" for b in options.benchmarks]
     dataset = data.load_held_out(options.style) if data.data else None

@@ -12,10 +12,11 @@ from ..trainers.config import StyleOption, pick_hardware
 from ..trainers.sft import CarefulSFTTrainer
 from . import Job
 from .data_options import DataOptions
-from .display import hide_set_up_bars, show_compact_progress
+from .display import show_compact_progress
 from .model_options import ModelOptions
 from .options import parse_options
 from .output_folder import OutputFolder, settings_digest
+from .process import set_up_process
 from .training import build_trainer
 
 
@@ -29,7 +30,7 @@ class SFTOptions(StyleOption, SFTConfig):
 
 def prepare(argv: list[str]) -> Job:
     data, model, args = parse_options("sft", argv, DataOptions, ModelOptions, SFTOptions)
-    hide_set_up_bars()
+    set_up_process(args.use_cpu)
     if data.stakeholders is not None:
         raise ValueError("`stakeholders` has no effect on SFT, which counts every row alike.")
     splits = {

@@ -21,10 +21,11 @@ from ..trainers.pairs.labels import count_labels, find_stakeholders
 from ..trainers.settings import REWARD_FILES
 from . import Job
 from .data_options import DataOptions, Splits
-from .display import hide_set_up_bars, print_results, show_compact_progress
+from .display import print_results, show_compact_progress
 from .model_options import ModelOptions, RewardModelOptions, default_style
 from .options import parse_options
 from .output_folder import OutputFolder, files_digest, settings_digest
+from .process import set_up_process
 from .reward_options import RewardOptions
 from .terminal import print_lines
 
@@ -66,7 +67,7 @@ class Training:
         self._trainer_class = getattr(trl_cgao, f"CGAO{_METHODS[command][0]}Trainer")
         self.data, self.model, self.args = data, model, args
         self._reference_cache: Any = None
-        hide_set_up_bars()
+        set_up_process(args.use_cpu)
         if isinstance(data, RewardOptions):
             self.stakeholders = data.rewarded_stakeholders(args.reward_weights)
             args.reward_weights = None
