@@ -4,9 +4,10 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -62,17 +63,13 @@ class OutputFolder:
         if not self._writes:
             yield
             return
-        with locked(self._path):
+        with locked(self._path, self._how_to_resume):
             if self._look() != self._found:
                 raise SystemExit(f"Another run wrote to {self._path} while this one was starting.")
             # First, so that the same command never takes another run's checkpoint for its own.
             set_aside(other_checkpoints(self._path, self.checkpoint), self._path)
             write_record(self._command | {"finished": False}, self._path / _COMMAND_FILE)
-            try:
-                yield
-            except KeyboardInterrupt as interrupt:
-                interrupt.add_note(self._how_to_resume())
-                raise
+            yield
             write_record(self._command | {"finished": True}, self._path / _COMMAND_FILE)
 
     def _how_to_resume(self) -> str:
@@ -88,13 +85,18 @@ class OutputFolder:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, how_to_resume: Callable[[], str]) -> Iterator[None]:
+    """Keep other runs out of `folder`. After Ctrl-C, add the advice from `how_to_resume` to the interrupt."""
     try:
         lock = FileLock(folder / _LOCK_FILE).acquire(blocking=False)
     except Timeout:
         raise SystemExit(f"Another run is writing to {folder}.") from None
-    with lock:
-        yield
+    try:
+        with lock:
+            yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(how_to_resume())
+        raise
 
 
 def protect_earlier_run(output_dir: str | Path) -> None:
@@ -122,7 +124,8 @@ def settings_digest(args: Any, options: list[Any], splits: Mapping[str, Dataset]
 
 def files_digest(options: list[Any]) -> str:
     """Stands for the files that some dataclasses of options name."""
-    return digest(sorted(map(_file_digest, _files_named_in(list(map(asdict, options))))))
+    files = _files_named_in(list(map(asdict, options)))
+    return digest(sorted(_file_digest(file.resolve(), file.stat().st_mtime_ns) for file in files))
 
 
 def _files_named_in(options: Any, key: str = "") -> Iterator[Path]:
@@ -139,6 +142,8 @@ def _files_named_in(options: Any, key: str = "") -> Iterator[Path]:
         yield from sorted(Path(options).glob("*.safetensors"))
 
 
-def _file_digest(file: Path) -> str:
+@cache
+def _file_digest(file: Path, modified_at: int) -> str:
+    """Weights can take gigabytes, so a file is hashed again only if its modification time has changed."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,6 +1,5 @@
 """The steps that the training commands share."""
 
-import copy
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -88,11 +87,10 @@ class Training:
                 raise ValueError(f"The stakeholder {missing[0]!r} has no row in the test split. Raise `test_fraction`.")
 
     def trainer(self, stakeholders: list[Stakeholder], output_dir: str, checkpoint: str | None) -> Any:
-        args = copy.copy(self.args)
-        args.output_dir = output_dir
+        self.args.output_dir = output_dir
         make = partial(self._trainer_class, stakeholders=stakeholders)
-        trainer = build_trainer(make, self.data, self.model, args, self.splits, checkpoint)
-        forgets_reference = getattr(args, "precompute_ref_log_probs", False) and not is_peft_model(trainer.model)
+        trainer = build_trainer(make, self.data, self.model, self.args, self.splits, checkpoint)
+        forgets_reference = getattr(self.args, "precompute_ref_log_probs", False) and not is_peft_model(trainer.model)
         if forgets_reference and "test" in self.splits:
             raise ValueError(
                 "With full fine-tuning, `precompute_ref_log_probs` leaves no reference for the test split."
@@ -113,7 +111,7 @@ def build_trainer(
     make: Callable[..., Any], data: DataOptions, model: ModelOptions, args: Any, splits: Splits, checkpoint: str | None
 ) -> Any:
     """A trainer that is ready to start, or to resume from `checkpoint`. `make` takes the arguments of TRL's."""
-    args, name = copy.copy(args), model.model_name_or_path
+    name = model.model_name_or_path
     args.resume_from_checkpoint = checkpoint
     if args.style is None and not data.names_a_style():
         args.style = default_style(checkpoint or name, **model.loading(args))
