@@ -1,4 +1,4 @@
-"""Telling whole checkpoints from those that were cut short, and a run's own from those of another."""
+"""Finds the checkpoints that a run can resume from, and moves other runs' files out of its way."""
 
 import json
 import logging
@@ -14,6 +14,7 @@ LAST_FILE = "trainer_state.json"
 
 
 def is_whole(checkpoint: str | os.PathLike) -> bool:
+    """Return whether the checkpoint was saved completely, and not cut short by a crash or a full disk."""
     try:
         json.loads(Path(checkpoint, LAST_FILE).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -22,18 +23,19 @@ def is_whole(checkpoint: str | os.PathLike) -> bool:
 
 
 def step_of(checkpoint: str | os.PathLike) -> int:
-    """0 for a folder that is not named after its step."""
+    """Return the N of a folder named `checkpoint-N`, or 0 for any other name."""
     step = Path(checkpoint).name.removeprefix("checkpoint-")
     return int(step) if step.isdigit() else 0
 
 
 def last_whole_checkpoint(output_dir: str | os.PathLike) -> str | None:
+    """Return the latest checkpoint in `output_dir` that was saved completely, if there is one."""
     newest_first = sorted(filter(step_of, Path(output_dir).glob("checkpoint-*")), key=step_of, reverse=True)
     return next(map(str, filter(is_whole, newest_first)), None)
 
 
 def find_checkpoint(output_dir: str, given: str | os.PathLike | bool | None) -> str | None:
-    """The checkpoint that `resume_from_checkpoint` means: a folder, or true for the last one."""
+    """Resolve a value of `resume_from_checkpoint`: a folder, true for the latest checkpoint, or false for none."""
     if str(given).lower() in ("none", "false"):
         return None
     if str(given).lower() == "true":
@@ -44,21 +46,26 @@ def find_checkpoint(output_dir: str, given: str | os.PathLike | bool | None) -> 
 
 
 def holds_model(folder: str | os.PathLike) -> bool:
+    """Return whether the weights of a model or an adapter are saved directly in `folder`."""
     return any(any(Path(folder).glob(f"*model*.{kind}")) for kind in ("safetensors", "bin"))
 
 
 def is_inside(checkpoint: str | None, output_dir: str | os.PathLike) -> bool:
+    """Return whether `checkpoint` is a direct subfolder of `output_dir`."""
     return checkpoint is not None and Path(checkpoint).resolve().parent == Path(output_dir).resolve()
 
 
 def other_checkpoints(output_dir: str | os.PathLike, resumed_from: str | None) -> list[Path]:
-    """Those that do not lead to the run that now starts. They would pass for its own, and be deleted as old."""
+    """Return the checkpoints in `output_dir` that are not earlier steps of the run that is starting.
+
+    If they stayed, a retry could resume from one of them, and `save_total_limit` would delete them.
+    """
     own_steps = step_of(str(resumed_from)) if is_inside(resumed_from, output_dir) else 0
     return [path for path in Path(output_dir).glob("checkpoint-*") if step_of(path) > own_steps and is_whole(path)]
 
 
 def set_aside(paths: Iterable[Path], folder: str | os.PathLike) -> None:
-    """Move what an earlier run left in `folder` to a new folder there. Trainers upload none with such a name."""
+    """Move an earlier run's files into a new subfolder of `folder`, whose name keeps it out of `push_to_hub`."""
     if not (paths := sorted(paths)):
         return
     aside = Path(mkdtemp(prefix="_superseded-", dir=folder))

@@ -1,4 +1,4 @@
-"""The part of a recipe that says what to train on, and for whom."""
+"""The options that say which data to train on, and for which stakeholders."""
 
 import inspect
 from collections import Counter
@@ -16,11 +16,11 @@ from ..data.rows import DEFAULT_STAKEHOLDER, Row, number
 from ..data.splits import prompt_lot, split_by_prompt
 from ..data.styles import restyle
 from ..stakeholder import Stakeholder, as_stakeholders
-from .recipe import structured
+from .recipe import parse_inline_yaml
 
-# `train`, and those of `validation` and `test` that have rows.
+# The keys are `train`, `validation` and `test`. A split without rows is left out.
 Splits = dict[str, Dataset]
-# For each source, its dropped rows by reason.
+# For each source, the number of rows that were dropped for each reason.
 Dropped = dict[str, dict[str, int]]
 
 
@@ -39,7 +39,8 @@ class DataOptions:
     split_seed: int = 0
 
     def listed_stakeholders(self) -> list[Stakeholder] | None:
-        given = structured("stakeholders", self.stakeholders)
+        """Return the stakeholders that the option `stakeholders` names, or None if it is not set."""
+        given = parse_inline_yaml("stakeholders", self.stakeholders)
         if isinstance(given, dict):
             return as_stakeholders([self.stakeholder(str(name), settings) for name, settings in given.items()])
         if given is not None and not isinstance(given, list):
@@ -47,35 +48,38 @@ class DataOptions:
         return None if given is None else as_stakeholders(given)
 
     def stakeholder(self, name: str, settings: Any) -> Stakeholder:
+        """Build one stakeholder from an entitlement, or from a mapping with `entitlement` and `min_gain`."""
         settings = settings if isinstance(settings, dict) else {"entitlement": settings}
         check_keys(f"stakeholders.{name}", settings, ["entitlement", "min_gain"])
         numbers = {k: number(v, f"The `{k}` of {name!r}") for k, v in settings.items() if isinstance(v, str)}
         return Stakeholder(name, **settings | numbers)
 
     def load_pairs(self, style: str | None = None) -> tuple[Splits, Dropped]:
+        """Read all sources as preference pairs, and split them by prompt."""
         rows, dropped = self._read(read_preferences, style)
         if 0 < sum(DEFAULT_STAKEHOLDER in row["preferences"] for row in rows) < len(rows):
             raise ValueError("One source in `data` names no stakeholder. Give it `stakeholder: NAME`.")
         return self._split(self._as_dataset(rows)), dropped
 
     def load_prompts(self, style: str | None = None) -> tuple[Splits, Dropped]:
+        """Read the prompts of all sources, and split them."""
         rows, dropped = self._read(read_prompts, style)
         return self._split(as_table(rows)), dropped
 
     def _as_dataset(self, rows: list[Row]) -> Dataset:
-        """Names in the data are spelled as in `stakeholders`."""
+        """Build a dataset of pairs, in which stakeholders' names are spelled as in the option `stakeholders`."""
         spell_alike(rows, [stakeholder.name for stakeholder in self.listed_stakeholders() or ()])
         return as_dataset(rows)
 
-    def names_a_style(self) -> bool:
-        """Whether some entry of `data` says how its rows are to be written."""
+    def sets_style(self) -> bool:
+        """Return whether some entry of `data` has a `style` of its own."""
         return any(options.get("style") for options, _ in self._sources(read_preferences))
 
     def _read(self, reader: Callable, style: str | None) -> tuple[list[Row], Dropped]:
-        """Rows stay as they are in their files where they can, since reward functions get them so.
+        """Read every source with `reader`.
 
-        Args:
-            style: The command's. The trainer applies it when it tokenises.
+        Rows keep the form that they have in their files, because reward functions receive them in that form. The
+        trainer applies the command's `style` when it tokenises. It is applied here only if text and messages are mixed.
         """
         rows: list[Row] = []
         dropped: Dropped = {}
@@ -89,8 +93,8 @@ class DataOptions:
         return rows, dropped
 
     def _sources(self, reader: Callable) -> Iterator[tuple[dict[str, Any], int | None]]:
-        """For each entry of `data`: the arguments of `reader`, and `max_rows`."""
-        if not (sources := structured("data", self.data)):
+        """Check each entry of `data`, and yield its keyword arguments for `reader` and its `max_rows`."""
+        if not (sources := parse_inline_yaml("data", self.data)):
             raise ValueError("`data` is required: a file, a folder, a data set's name, or a list of those.")
         for source in sources if isinstance(sources, list) else [sources]:
             options = dict(source) if isinstance(source, dict) else {"source": str(source)}

@@ -1,4 +1,4 @@
-"""`trl-cgao demo`"""
+"""`trl-cgao demo` trains twice on synthetic preferences, with uniform and with negotiated weights."""
 
 import json
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _WEIGHTINGS = {"uniform": "fixed", "CGAO": "cgao"}
 
 @dataclass
 class DemoOptions:
-    """`help.toml` explains each option."""
+    """The demo's options. `help.toml` explains each."""
 
     output_dir: str = "runs/demo"
     model_name_or_path: str = "EleutherAI/pythia-70m"
@@ -37,6 +37,7 @@ class DemoOptions:
 
 def prepare(argv: list[str]) -> Job:
     (options,) = parse_options("demo", argv, DemoOptions)
+    # The demo may overwrite its own earlier output, but no other run.
     if not Path(options.output_dir, _RESULTS_FILE).exists():
         protect_earlier_run(options.output_dir)
     set_up_process()

@@ -7,7 +7,7 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from transformers import ProgressCallback, Trainer
+from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from ..records import REPORT_FILE
 from ..report import Result
@@ -16,9 +16,16 @@ from .terminal import printable
 
 
 class CompactProgress(ProgressCallback):
-    """A progress bar, and one short line for each log instead of every metric."""
+    """Shows the progress bar, and one short line at each logging step instead of every metric."""
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **kwargs: Any,
+    ) -> None:
         prefix = "" if "loss" in logs else "eval_"
         if self.training_bar is None or f"{prefix}loss" not in logs:
             return
@@ -37,6 +44,7 @@ def show_compact_progress(trainer: Trainer) -> None:
 
 
 def gain_text(metrics: Mapping[str, float], name: str) -> str:
+    """Format a stakeholder's gain on the test split with its standard error, as in `+0.120 ± 0.010`."""
     if (gain := metrics.get(f"test_cgao/gain/{name}")) is None:
         return ""
     error = metrics.get(f"test_cgao/gain_error/{name}")
@@ -44,7 +52,7 @@ def gain_text(metrics: Mapping[str, float], name: str) -> str:
 
 
 def print_results(record: Mapping[str, Any], metrics: Mapping[str, float], output_dir: str) -> None:
-    """One row for each stakeholder, with the columns that this kind of run has."""
+    """Print a run's test results, one row for each stakeholder. Columns that the run lacks are left out."""
     names = list(record["entitlements"])
 
     def column(values: Mapping[str, float], prefix: str, style: str) -> list[str]:
@@ -71,6 +79,8 @@ def print_results(record: Mapping[str, Any], metrics: Mapping[str, float], outpu
 
 
 def print_evaluation(result: Result) -> None:
+    """Print one evaluated model's tables: what each stakeholder gets, and then the model's costs."""
+
     def figure(metrics: Mapping[str, Any], key: str) -> str:
         value, *ends = [format(number, METRICS[key][1]) for number in metrics.get(key, {}).values()] or [""]
         return f"{value} [{', '.join(ends)}]" if ends else value
@@ -94,7 +104,7 @@ def print_table(header: list[str], rows: Iterable[list[str]], caption: str) -> N
         table.add_column(title, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
-    # Names come from users' files, so nothing in them is markup.
+    # Names come from users' files, so rich must not interpret brackets or colons in them.
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(table)
     console.print(printable(caption), soft_wrap=True)

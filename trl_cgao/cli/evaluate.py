@@ -1,4 +1,4 @@
-"""`trl-cgao evaluate`"""
+"""`trl-cgao evaluate` measures trained models on held-out data."""
 
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -18,17 +18,17 @@ from .held_out_options import HeldOutOptions
 from .model_options import ModelOptions, default_style
 from .options import Recipe, parse_options
 from .process import set_up_process
-from .recipe import Entry
+from .recipe import RecipeEntry
 from .terminal import print_lines
 
-# What a training recipe calls one of our options, where it means the same.
+# These options of a training recipe also apply to evaluation, under another name or under their own.
 _RENAMED = {"response_length": "max_new_tokens", "max_completion_length": "max_new_tokens"}
 _KEPT = ("max_length", "max_prompt_length", "temperature", "trust_remote_code")
 
 
 @dataclass
 class ModelsToEvaluate:
-    """`help.toml` explains each option."""
+    """The models, and the folder for their results. `help.toml` explains each option."""
 
     models: list[str] = field(default_factory=list, metadata={"aliases": ["--model_name_or_path"]})
     output_dir: str = "runs/evaluation"
@@ -48,8 +48,10 @@ def prepare(argv: list[str]) -> Job:
     dataset = data.load_held_out(options.style) if data.data else None
 
     def default_format(name: str) -> RowFormat:
-        is_open = dataset is not None and not (options.style or data.names_a_style())
-        return RowFormat(default_style(name, trust_remote_code=options.trust_remote_code) if is_open else "plain")
+        style_is_unset = dataset is not None and not (options.style or data.sets_style())
+        return RowFormat(
+            default_style(name, trust_remote_code=options.trust_remote_code) if style_is_unset else "plain"
+        )
 
     evaluation = Evaluation(models, dataset, data.listed_stakeholders(), data.reward_model, options, default_format)
     folder.mkdir(parents=True, exist_ok=True)
@@ -57,18 +59,21 @@ def prepare(argv: list[str]) -> Job:
 
 
 def _from_training_recipe(recipe: Recipe) -> Recipe:
-    """A training recipe stands for its model, on its test split and with its stakeholders."""
+    """Turn a training recipe into one that evaluates its output, on its test split and for its stakeholders.
+
+    A recipe without any training option is returned unchanged.
+    """
     training = {entry.name for kind in (CGAODPOConfig, CGAOPPOConfig, ModelOptions) for entry in fields(kind)}
     own = {entry.name for kind in (ModelsToEvaluate, EvaluationOptions) for entry in fields(kind)}
     if not (training - own - {"model_name_or_path"}) & recipe.keys():
         return recipe
     folder = recipe["output_dir"].text if "output_dir" in recipe else None
     models, run = ([folder], run_of(folder) or {}) if folder else ([], {})
-    # Outside DPO, `beta` is the weight of a KL term.
+    # Evaluation's `beta` is DPO's. In GRPO, `beta` is the weight of the KL penalty and must not carry over.
     kept = (*_KEPT, "beta") if run.get("method") == "DPO" else _KEPT
     usable = {_RENAMED.get(k, k): v for k, v in recipe.items() if k not in training or k in (*kept, *_RENAMED)}
     implied = {"test_fraction": DataOptions.test_fraction, "models": models}
-    return {name: Entry(value, None, "") for name, value in implied.items()} | usable
+    return {name: RecipeEntry(value, None, "") for name, value in implied.items()} | usable
 
 
 def _run(evaluation: Evaluation, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The part of a recipe that says what to evaluate on."""
+"""The options that say which data to evaluate on."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ class HeldOutOptions(RewardOptions):
     group_column: str | None = None
 
     def load_held_out(self, style: str | None) -> Dataset:
-        """Pairs if every source has them, and else prompts."""
+        """Read the test split, as preference pairs if every source has them, and otherwise as prompts."""
         check_range("test_fraction", self.test_fraction, highest=1, above=True)
         pairs = all(holds_pairs(**options) for options, _ in self._sources(read_preferences))
         reader = partial(read_preferences if pairs else read_prompts, group_column=self.group_column)

@@ -1,4 +1,4 @@
-"""The part of a recipe that says which model to train."""
+"""The options that say which model to train, and how to load it."""
 
 import copy
 import gc
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from peft import PeftConfig
+from transformers import Trainer, TrainingArguments
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..data.row_format import RowFormat
@@ -24,23 +25,28 @@ class ModelOptions(ModelConfig):
     # TRL's default is float32. None lets `build_trainer` choose.
     dtype: str | None = field(default=None, metadata={"choices": ["auto", "bfloat16", "float16", "float32"]})
 
-    def loading(self, args: Any) -> dict[str, Any]:
-        """The arguments of `from_pretrained`, with a `dtype` only if the user chose one."""
+    def loading_kwargs(self, args: TrainingArguments) -> dict[str, Any]:
+        """Return the keyword arguments for `from_pretrained`. They include `dtype` only if the user chose one."""
         if not self.model_name_or_path:
             raise ValueError("`model_name_or_path` is required.")
         own = {"revision": self.model_revision, "attn_implementation": self.attn_implementation}
         chosen = {"dtype": self.dtype} if self.dtype else {}
         return own | {"trust_remote_code": args.trust_remote_code} | chosen | (args.model_init_kwargs or {})
 
-    def build_trainer(self, make: Callable[..., Any], args: Any) -> Any:
-        """`make(args=…, model=…, …)`, with the arguments that give a trainer this model."""
-        name, loading = self.model_name_or_path, self.loading(args)
+    def build_trainer(self, make: Callable[..., Trainer], args: TrainingArguments) -> Trainer:
+        """Build a trainer for this model, with its adapter, quantization and type of weights.
+
+        Args:
+            make: A trainer class, or a partial of one that already has its datasets.
+            args: The trainer's config. The trainer gets a copy, so one config can serve several trainers.
+        """
+        name, loading = self.model_name_or_path, self.loading_kwargs(args)
         adapter = self._new_adapter(loading)
         # Small updates vanish in bfloat16 weights, so only frozen ones get that type.
         is_frozen = adapter is not None or is_adapter(name, **loading)
         dtype = loading.get("dtype") or ("bfloat16" if args.bf16 and is_frozen else "float32")
 
-        def build(dtype: str) -> Any:
+        def build(dtype: str) -> Trainer:
             own_args = copy.copy(args)
             own_args.model_init_kwargs = loading | {"dtype": dtype}
             # Without a type, 4-bit layers would compute in float32.
@@ -49,13 +55,15 @@ class ModelOptions(ModelConfig):
 
         trainer = build(dtype)
         if trainer.precision == "raised" and dtype == "bfloat16" and "dtype" not in loading:
-            # The weights were rounded as they were loaded, and `evaluate` will not round them.
+            # The trainer found bfloat16 too coarse for this model. Loading has already rounded the weights, so load
+            # them again. Otherwise the adapter would be trained on other weights than `evaluate` uses.
             del trainer
             gc.collect()
             trainer = build("float32")
         return trainer
 
-    def _new_adapter(self, loading: dict[str, Any]) -> Any:
+    def _new_adapter(self, loading: dict[str, Any]) -> PeftConfig | None:
+        """Return the config of the adapter to add. It is None without `use_peft`, or if the model is an adapter."""
         name = self.model_name_or_path
         if is_adapter(name, **loading):
             saved = PeftConfig.from_pretrained(name, **file_options(loading))
@@ -70,11 +78,13 @@ class ModelOptions(ModelConfig):
 
 @dataclass
 class RewardModelOptions(ModelOptions):
+    """`ModelOptions` for a reward model, which is a sequence classifier."""
+
     lora_task_type: str = "SEQ_CLS"
 
 
 def default_style(name: str, **loading: Any) -> str:
-    """The style in which the model was last trained here, or else `chat` if it has a chat template."""
+    """Return the style that trl_cgao last trained the model in, or else `chat` if it has a template, or `plain`."""
     trained = RowFormat.of(name)
     style = trained.style if trained else "chat" if load_tokenizer(name, **loading).chat_template else "plain"
     if style != "plain":

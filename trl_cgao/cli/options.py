@@ -1,4 +1,4 @@
-"""A command's options, from a recipe and the flags that override it."""
+"""Parses a command's options from a recipe and from the flags that override it."""
 
 import argparse
 import os
@@ -13,9 +13,9 @@ from trl import TrlParser
 from ..checks import is_number
 from ..data.rows import number
 from .help import option_help, refuse_option, usage
-from .recipe import Entry, read_recipe
+from .recipe import RecipeEntry, read_recipe
 
-Recipe = dict[str, Entry]
+Recipe = dict[str, RecipeEntry]
 
 
 def parse_options(
@@ -59,9 +59,9 @@ def _defaults(recipe: Recipe, parser: TrlParser, types: dict[str, Any]) -> dict[
             elif action.dest in defaults:
                 raise ValueError(f"`{name}` sets `{action.dest}`, which is given twice.")
             else:
-                defaults[action.dest] = _converted(name, entry, types[action.dest])
+                defaults[action.dest] = _typed_value(name, entry, types[action.dest])
         except (ValueError, argparse.ArgumentTypeError) as error:
-            raise ValueError(f"{entry.place}: {error}") from error
+            raise ValueError(f"{entry.location}: {error}") from error
     return defaults
 
 
@@ -71,28 +71,29 @@ def _set_environment(variables: Any) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
 
 
-def _converted(name: str, entry: Entry, hint: Any) -> Any:
-    """YAML's guess at a value's type gives way to the option's own."""
-    kinds = set(get_args(hint)) if get_origin(hint) in (Union, UnionType) else {hint}
+def _typed_value(name: str, entry: RecipeEntry, hint: Any) -> Any:
+    """Convert a recipe's value to the option's type `hint`, since YAML only guesses types from the spelling."""
+    allowed = set(get_args(hint)) if get_origin(hint) in (Union, UnionType) else {hint}
     if entry.value is None:
-        if NoneType not in kinds:
+        if NoneType not in allowed:
             raise ValueError(f"`{name}` needs a value.")
         return None
-    if (kinds := kinds - {NoneType}) <= {int, float}:
-        return _number(name, entry, whole=float not in kinds)
-    if kinds == {bool}:
+    if (allowed := allowed - {NoneType}) <= {int, float}:
+        return _number(name, entry, whole=float not in allowed)
+    if allowed == {bool}:
         return string_to_bool(str(entry.value).strip())
+    # YAML reads the `no` of `eval_strategy: no` as false.
     if name.endswith("_strategy") and entry.value is False:
         return "no"
-    return entry.text if kinds == {str} and is_number(entry.value) else entry.value
+    return entry.text if allowed == {str} and is_number(entry.value) else entry.value
 
 
-def _number(name: str, entry: Entry, whole: bool) -> float:
-    # YAML reads 010 as 8.
+def _number(name: str, entry: RecipeEntry, whole: bool) -> float:
+    # Integers are read from their text, because YAML reads 010 as the octal number 8.
     value = entry.value if isinstance(entry.value, float) else number(entry.text, f"`{name}`")
     if value is None or isinstance(entry.value, bool):
         raise ValueError(f"`{name}` must be a number, got {entry.text or entry.value}.")
-    # The point in 10.000 may mark thousands.
+    # 10.000 is refused as ambiguous, because in many countries it means ten thousand.
     if whole and (not value.is_integer() or re.fullmatch(r"\d+\.\d{3}", entry.text or "")):
         raise ValueError(f"`{name}` must be a whole number, got {entry.text}.")
     return int(value) if whole else value

@@ -1,4 +1,4 @@
-"""YAML as people write it."""
+"""Reads recipes: YAML files that give a command's options."""
 
 import re
 from pathlib import Path
@@ -9,23 +9,28 @@ import yaml
 _TAG = "tag:yaml.org,2002:"
 
 
-class Entry(NamedTuple):
+class RecipeEntry(NamedTuple):
     """One option of a recipe.
 
     Attributes:
-        text: The value as it was written, if it is no list or mapping.
-        place: Its file and line.
+        value: The value as YAML reads it.
+        text: The value as it was written. It is None for a list or a mapping.
+        location: The file and the line, for error messages.
     """
 
     value: Any
     text: str | None
-    place: str
+    location: str
 
 
 class _Loader(yaml.SafeLoader):
-    """A key such as `no` or `007` stays text, since it may be a name, and `5e-5` is a number."""
+    """Avoids three surprises of YAML.
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict:
+    A key such as `no` or `007` stays text, since it may be a stakeholder's name. A repeated key is an error. And `5e-5`
+    is a number, although it has no decimal point.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
@@ -40,8 +45,8 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789"))
 
 
-def read_recipe(file: str) -> dict[str, Entry]:
-    """The entries under their options' names, whatever their letter case and with dashes for underscores."""
+def read_recipe(file: str) -> dict[str, RecipeEntry]:
+    """Return a recipe's entries by option name. Names are put in lower case, and dashes become underscores."""
     try:
         with Path(file).open("rb") as stream:
             loader = _Loader(stream)
@@ -50,17 +55,19 @@ def read_recipe(file: str) -> dict[str, Entry]:
             values = loader.construct_document(root)
     except yaml.YAMLError as error:
         raise ValueError(f"{file} is not valid YAML: {error}") from error
-    entries: dict[str, Entry] = {}
+    entries: dict[str, RecipeEntry] = {}
     for key, node in {key.value: node for key, node in root.value}.items():
-        name, place = key.lower().replace("-", "_"), f"{file}, line {node.start_mark.line + 1}"
+        name, location = key.lower().replace("-", "_"), f"{file}, line {node.start_mark.line + 1}"
         if name in entries:
-            raise ValueError(f"{place}: `{name}` is given twice.")
-        entries[name] = Entry(values.get(key), node.value if isinstance(node, yaml.ScalarNode) else None, place)
+            raise ValueError(f"{location}: `{name}` is given twice.")
+        entries[name] = RecipeEntry(
+            values.get(key), node.value if isinstance(node, yaml.ScalarNode) else None, location
+        )
     return entries
 
 
-def structured(name: str, value: Any) -> Any:
-    """The list or mapping that a flag's `value` spells, or else `value`."""
+def parse_inline_yaml(name: str, value: Any) -> Any:
+    """If the option `name` was given as text like `[a, b]` or `{a: 1}`, parse it. Return other values unchanged."""
     try:
         return yaml.load(value, _Loader) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
     except yaml.YAMLError as error:

@@ -1,4 +1,4 @@
-"""`trl-cgao report`"""
+"""`trl-cgao report` writes the HTML page for earlier runs, evaluations or a sweep."""
 
 import argparse
 from pathlib import Path
@@ -20,10 +20,11 @@ def prepare(argv: list[str]) -> Job:
     options, unknown = parser.parse_known_args(argv)
     if unknown:
         refuse_option(unknown[0], vars(options))
-    # After the flags are checked, since matplotlib takes most of a second to load.
+    # Imported only after the flags are checked, since matplotlib takes most of a second to load.
     from ..report import batches_needed, summary, write_report
 
     precision = {"tolerance": options.tolerance, "confidence": options.confidence}
+    # This call checks both options, even if no run on the page will use them.
     batches_needed(0, **precision)
     only = Path(options.folders[0]) if len(options.folders) == 1 else Path()
     file = options.output or (only if only.is_dir() else only.parent) / REPORT_FILE

@@ -1,8 +1,9 @@
-"""The part of a recipe that says how each stakeholder scores replies."""
+"""The options that say how each stakeholder scores replies."""
 
 import pkgutil
 import runpy
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from ..rewards.sources import stakeholders_with_rewards
 from ..stakeholder import Stakeholder
 from .data_options import DataOptions
 
-_KINDS = {"reward": ["label", "style"], "principle": ["judge"], "function": [], "median": []}
-_CLAIMS = ("entitlement", "min_gain")
+# Each key that names a kind of reward, with the further keys that this kind accepts.
+_REWARD_KINDS = {"reward": ["label", "style"], "principle": ["judge"], "function": [], "median": []}
+# The keys that a stakeholder can have with or without a reward.
+_COMMON_KEYS = ("entitlement", "min_gain")
 
 
 @dataclass
@@ -26,20 +29,24 @@ class RewardOptions(DataOptions):
     )
 
     def rewarded_stakeholders(self, reward_weights: list[float] | None) -> list[Stakeholder]:
+        """Return the stakeholders, each with its own reward or with its head of `reward_model`."""
         return stakeholders_with_rewards(self.listed_stakeholders(), self.reward_model, reward_weights, None)
 
     def stakeholder(self, name: str, settings: Any) -> Stakeholder:
-        """`settings` is an entitlement, or a mapping that also names the reward."""
+        """Build one stakeholder from an entitlement, or from a mapping that may also name its reward."""
         if not isinstance(settings, dict):
             return super().stakeholder(name, settings)
-        reward = _reward(name, settings, [*_CLAIMS, "cost"])
-        claims = super().stakeholder(name, {key: settings[key] for key in _CLAIMS if key in settings})
-        return replace(claims, reward=reward, cost=settings.get("cost", False))
+        reward = _reward(name, settings, [*_COMMON_KEYS, "cost"])
+        without_reward = super().stakeholder(name, {key: settings[key] for key in _COMMON_KEYS if key in settings})
+        return replace(without_reward, reward=reward, cost=settings.get("cost", False))
 
 
 def _reward(name: str, settings: dict[str, Any], other_keys: list[str]) -> Any:
-    kind = next((kind for kind in _KINDS if kind in settings), None)
-    check_keys(f"stakeholders.{name}", settings, [*other_keys, *([kind, *_KINDS[kind]] if kind else _KINDS)])
+    """Build the reward that `settings` names, if any. Keys that are not its own or in `other_keys` are refused."""
+    kind = next((kind for kind in _REWARD_KINDS if kind in settings), None)
+    check_keys(
+        f"stakeholders.{name}", settings, [*other_keys, *([kind, *_REWARD_KINDS[kind]] if kind else _REWARD_KINDS)]
+    )
     if kind == "reward":
         return Classifier(settings["reward"], settings.get("label"), style=settings.get("style"))
     if kind == "principle":
@@ -53,12 +60,13 @@ def _reward(name: str, settings: dict[str, Any], other_keys: list[str]) -> Any:
     return _find_function(settings["function"]) if kind else None
 
 
-def _find_function(address: str) -> Any:
+def _find_function(address: str) -> Callable:
+    """Load the function at `file.py:name` or `module:name`."""
     file, _, name = address.rpartition(":")
     try:
         if not file.endswith(".py"):
             return pkgutil.resolve_name(address)
-        # As for a script, so that it can import the modules beside it.
+        # This lets the file import the modules beside it, as it could if it were run as a script.
         sys.path.append(str(Path(file).resolve().parent))
         return runpy.run_path(file)[name]
     except (ImportError, AttributeError, KeyError, SyntaxError) as error:

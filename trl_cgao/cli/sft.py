@@ -1,4 +1,4 @@
-"""`trl-cgao sft`"""
+"""`trl-cgao sft` fine-tunes on the preferred reply of each pair."""
 
 from dataclasses import dataclass
 from statistics import fmean
@@ -52,5 +52,6 @@ def prepare(argv: list[str]) -> Job:
 
 
 def _with_preferred_reply(row: Row) -> Row:
+    """Turn a pair into a prompt and a completion: the reply that its stakeholders prefer on average."""
     preferred = row["chosen" if fmean(labels_of(row).values()) >= 0.5 else "rejected"]
     return {name: row[name] for name in ("prompt", *TEMPLATE_COLUMNS) if name in row} | {"completion": preferred}

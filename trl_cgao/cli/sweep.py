@@ -1,4 +1,4 @@
-"""`trl-cgao sweep`"""
+"""`trl-cgao sweep` trains under several sets of entitlements, to trace the Pareto frontier."""
 
 import gc
 from contextlib import nullcontext
@@ -22,7 +22,7 @@ _HOW_TO_RESUME = "Run the same command again to continue the sweep."
 
 @dataclass
 class SweepOptions:
-    """`help.toml` explains each option."""
+    """What a sweep adds to the options of its method. `help.toml` explains it."""
 
     points: int | None = None
 

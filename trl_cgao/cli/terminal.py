@@ -1,4 +1,4 @@
-"""Text from users' files, made safe to print."""
+"""Makes text from users' files safe to print."""
 
 import re
 
@@ -6,7 +6,7 @@ _CONTROL_CHARACTERS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u206
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, since a terminal would obey them. Line breaks stay."""
+    """Escape control characters other than line breaks, since a terminal would act on them."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

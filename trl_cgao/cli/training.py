@@ -1,4 +1,4 @@
-"""The steps that the training commands share."""
+"""`trl-cgao dpo`, `reward`, `grpo` and `ppo`, and the steps that `sft`, `demo` and `sweep` share with them."""
 
 import logging
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 from accelerate.utils import is_peft_model
 from datasets import Dataset
+from transformers import Trainer, TrainingArguments
 
 import trl_cgao
 
@@ -47,6 +48,7 @@ def option_classes(command: str) -> tuple[type, type, type]:
 
 
 def prepare_training(command: str, argv: list[str]) -> Job:
+    """Read the options and the data, check the output folder and build the trainer. The returned job trains."""
     training = Training(command, *parse_options(command, argv, *option_classes(command)))
     folder = OutputFolder(training.args, training.settings())
     trainer = training.trainer(training.stakeholders, training.args.output_dir, folder.checkpoint)
@@ -60,9 +62,9 @@ def prepare_training(command: str, argv: list[str]) -> Job:
 
 
 class Training:
-    """A recipe with its data read and checked, before any model loads."""
+    """A training command's options, with its data read and checked. No model loads until `trainer` is called."""
 
-    def __init__(self, command: str, data: DataOptions, model: ModelOptions, args: Any) -> None:
+    def __init__(self, command: str, data: DataOptions, model: ModelOptions, args: TrainingArguments) -> None:
         self._trainer_class = getattr(trl_cgao, f"CGAO{_METHODS[command][0]}Trainer")
         self.data, self.model, self.args = data, model, args
         self._reference_cache: Any = None
@@ -77,16 +79,19 @@ class Training:
             self.stakeholders = find_stakeholders(listed, self.splits["train"], self.splits)
 
     def settings(self) -> str:
+        """Return the hash that recognises the same command later. Call it before `trainer`, which changes `args`."""
         return settings_digest(self.args, [self.data, self.model], self.splits)
 
     def check_all_are_tested(self, names: list[str]) -> None:
+        """Refuse data in which one of these stakeholders has no pair in the test split."""
         if not isinstance(self.data, RewardOptions):
             seen = SeenPrompts.of([self.model.model_name_or_path]).all
             counts = count_labels(without_prompts(self.splits["test"], seen), "test", names)
             if missing := [name for name in names if not counts[name]]:
                 raise ValueError(f"The stakeholder {missing[0]!r} has no row in the test split. Raise `test_fraction`.")
 
-    def trainer(self, stakeholders: list[Stakeholder], output_dir: str, checkpoint: str | None) -> Any:
+    def trainer(self, stakeholders: list[Stakeholder], output_dir: str, checkpoint: str | None) -> Trainer:
+        """Load the model, and build a trainer that saves to `output_dir` and resumes from `checkpoint`, if given."""
         self.args.output_dir = output_dir
         make = partial(self._trainer_class, stakeholders=stakeholders)
         trainer = build_trainer(make, self.data, self.model, self.args, self.splits, checkpoint)
@@ -108,13 +113,21 @@ class Training:
 
 
 def build_trainer(
-    make: Callable[..., Any], data: DataOptions, model: ModelOptions, args: Any, splits: Splits, checkpoint: str | None
-) -> Any:
-    """A trainer that is ready to start, or to resume from `checkpoint`. `make` takes the arguments of TRL's."""
+    make: Callable[..., Trainer],
+    data: DataOptions,
+    model: ModelOptions,
+    args: TrainingArguments,
+    splits: Splits,
+    checkpoint: str | None,
+) -> Trainer:
+    """Build a trainer that is ready to start, or to resume from `checkpoint`.
+
+    `make` is a trainer class, or a partial of one. The checkpoint and the default style are written into `args`.
+    """
     name = model.model_name_or_path
     args.resume_from_checkpoint = checkpoint
-    if args.style is None and not data.names_a_style():
-        args.style = default_style(checkpoint or name, **model.loading(args))
+    if args.style is None and not data.sets_style():
+        args.style = default_style(checkpoint or name, **model.loading_kwargs(args))
     validation = held_out(splits, "validation", SeenPrompts.of([name, checkpoint or ""]).trained)
     trainer = model.build_trainer(partial(make, train_dataset=splits["train"], eval_dataset=validation), args)
     # People choose between runs by their validation figures.
@@ -127,7 +140,10 @@ def build_trainer(
 
 
 def held_out(splits: Splits, name: str, seen: set[int]) -> Dataset | None:
-    """A split without the prompts of an earlier stage or checkpoint, whose data or fractions may have been others."""
+    """Return the split `name` without the prompts in `seen`, or None if no row is left.
+
+    An earlier stage or checkpoint may have split the data differently, and so have trained on some of these prompts.
+    """
     if name not in splits:
         return None
     unseen = without_prompts(splits[name], seen)
@@ -136,7 +152,8 @@ def held_out(splits: Splits, name: str, seen: set[int]) -> Dataset | None:
     return unseen if len(unseen) else None
 
 
-def train_and_test(trainer: Any, test: Dataset | None, save: bool = True) -> dict[str, float]:
+def train_and_test(trainer: Trainer, test: Dataset | None, save: bool = True) -> dict[str, float]:
+    """Train, and return the metrics on `test`. With `save`, also write the model, the run's record and its report."""
     show_compact_progress(trainer)
     trainer.reports = False
     trainer.train(trainer.args.resume_from_checkpoint)
