@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
+from ..compat.models import find_file
 from ..records import RUN_FILE, read_record, write_record
 from .seen_prompts import prompts_file_of
 
@@ -31,7 +30,7 @@ class RowFormat:
     @classmethod
     def of(cls, name: str) -> "RowFormat | None":
         """That of the model in a folder or on the hub, or None if it was trained elsewhere."""
-        if file := cached_file(name, _FILE, _raise_exceptions_for_missing_entries=False):
+        if file := find_file(name, _FILE):
             record = read_record(file)
             return cls(record["style"], record["chat_template_kwargs"])
         # A run of ours that saved no format took its rows as they were.

@@ -7,16 +7,17 @@ from .models import (
     disable_attention_dropout,
     enable_packing,
     is_seq2seq,
+    isolate_copies,
     keep_4bit_layout,
     packing_obstacle,
     with_label_states,
-    wrap_forward,
 )
 from .packing import Packing, all_but_last, group_equal
 from .replies import generate_replies, reply_log_probs, reply_logits
 from .rounding import rounds_too_coarsely
 from .sampling import Sampling, sample_replies
 from .sharing import share_frozen_weights
+from .wrapping import wrap_forward
 
 __all__ = [
     "SKETCH_WIDTH",
@@ -32,6 +33,7 @@ __all__ = [
     "group_equal",
     "is_adapter",
     "is_seq2seq",
+    "isolate_copies",
     "keep_4bit_layout",
     "load_language_model",
     "load_tokenizer",

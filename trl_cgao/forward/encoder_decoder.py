@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, EncoderDecoderCache
 
@@ -34,9 +35,8 @@ def decoder_states(model: Any, packing: Packing, labels: Tensor) -> Tensor:
 def last_states(model: Any, packing: Packing) -> Tensor:
     """(R, size) what a classifier reads. transformers' own pass refuses texts with different numbers of EOS tokens."""
     ids = packing.tokens[packing.index]
-    output = model.transformer(
-        input_ids=ids, attention_mask=packing.kept, decoder_input_ids=model._shift_right(ids), use_cache=False
-    )
+    shifted = pad(ids[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+    output = model.transformer(input_ids=ids, attention_mask=packing.kept, decoder_input_ids=shifted, use_cache=False)
     return output.last_hidden_state.to(ids.device)[torch.arange(len(ids)), packing.kept.sum(dim=1) - 1]
 
 

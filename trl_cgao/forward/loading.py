@@ -7,10 +7,11 @@ from typing import Any
 import transformers
 from peft import PeftConfig, PeftModel, load_peft_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
 from ..checks import InputError
+from ..compat.models import find_file
 
 # The arguments of `from_pretrained` that say where a model's files are.
 _FILE_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
@@ -107,7 +108,7 @@ def check_none_missing(name: str, kind: str, missing: Iterable[str]) -> None:
 def load_tokenizer(name: str, **loading: Any) -> Any:
     """The tokenizer saved with a model or an adapter, or else that of the adapter's base model."""
     files = file_options(loading)
-    has_own = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False, **files)
+    has_own = find_file(name, "tokenizer_config.json", **files)
     if not has_own and is_adapter(name, **loading):
         adapter = PeftConfig.from_pretrained(name, **files)
         return load_tokenizer(adapter.base_model_name_or_path, **_base_loading(adapter, loading))

@@ -1,8 +1,6 @@
 """The forward pass of a language model, or of a classifier built on one, over a `Packing`."""
 
-import functools
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 from trl.trainer.utils import FusedCausalLMOutput
 
+from ..compat.models import attention_implementation, rebind_float32_head
 from .attention import PackedAttention
 from .encoder_decoder import ENCODER_DECODER_TYPES, decoder_states, last_states
 from .gpt2 import adapt_gpt2
@@ -19,6 +18,7 @@ from .head import score_tokens
 from .mask import Attention, AttentionMask
 from .packing import Packing
 from .sharded import unsharded_class, with_whole_weights
+from .wrapping import hide_patches_from_copies, is_wrapped, wrap_forward
 
 # In these, tokens meet only in attention, and the logits are the output layer's. The tests prove each one exact.
 PACKED_MODEL_TYPES = frozenset(
@@ -34,8 +34,8 @@ def packing_obstacle(model: nn.Module) -> str | None:
     tested = ENCODER_DECODER_TYPES if config.is_encoder_decoder else PACKED_MODEL_TYPES
     if config.model_type not in tested or not architecture.__module__.startswith("transformers.models."):
         return f"{architecture.__name__} is not one of the tested architectures"
-    if config._attn_implementation != attention and not config.is_encoder_decoder:
-        return f"its attention is {config._attn_implementation!r}, not {attention!r}"
+    if attention_implementation(base) != attention and not config.is_encoder_decoder:
+        return f"its attention is {attention_implementation(base)!r}, not {attention!r}"
     if _classifier_head(base) is None and not _is_bare_matrix(head):
         return "its output layer is wrapped, offloaded or has a bias"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
@@ -61,9 +61,22 @@ def enable_packing(model: nn.Module) -> None:
     A language model then takes `labels` and gives TRL's fused output. A classifier gives its logits.
     """
     base = base_of(model)
-    adapt_gpt2(base)
-    adapt_gpt_neo(base)
-    wrap_forward(base, "packing", _score_labels if _classifier_head(base) is None else _classify)
+    handler: Callable = _score_labels if _classifier_head(base) is None else _classify
+    if not is_wrapped(base, handler):
+        adapt_gpt2(base)
+        adapt_gpt_neo(base)
+        wrap_forward(base, "packing", handler)
+
+
+def isolate_copies(model: nn.Module) -> None:
+    """Make `copy.deepcopy(model)` run its own weights, although TRL has patched `model` with closures over it.
+
+    Call it after TRL's `__init__`, on a PEFT or a plain model. A copy lacks TRL's fused head, and the autocast that
+    accelerate gave a reference model, until a trainer adds them again.
+    """
+    base = base_of(model)
+    hide_patches_from_copies(base)
+    rebind_float32_head(base.get_output_embeddings())
 
 
 def disable_attention_dropout(model: nn.Module) -> None:
@@ -79,23 +92,6 @@ def keep_4bit_layout(model: nn.Module) -> None:
     for module in model.modules():
         if "support_avx512bf16_for_cpu" in vars(module):
             vars(module)["support_avx512bf16_for_cpu"] = False
-
-
-def wrap_forward(model: nn.Module, keyword: str, handler: Callable) -> None:
-    """Send calls that set `keyword` to `handler(model, earlier forward, its value, **other arguments)`.
-
-    Going through `forward` lets DDP, autocast and PEFT wrap such a call as they wrap any other.
-    """
-    earlier = model.forward
-
-    # `generate` checks its arguments against this signature.
-    @functools.wraps(type(model).forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if (value := kwargs.pop(keyword, None)) is None:
-            return earlier(*args, **kwargs)
-        return handler(self, earlier, value, **kwargs)
-
-    model.forward = MethodType(forward, model)
 
 
 def hidden_states(model: Any, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:

@@ -12,6 +12,8 @@ from accelerate import dispatch_model
 from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import send_to_device
 
+from ..compat.models import inputs_never_moved
+
 
 def answer_on(model: Any, device: torch.device) -> None:
     """Make every call of `model` give its output on `device`, wherever its last layer is."""
@@ -27,7 +29,7 @@ def frozen_copy(model: Any, device: torch.device) -> Any:
     for module in twin.modules():
         vars(module).pop("forward", None)
     if _is_split(model):
-        return dispatch_model(twin, model.hf_device_map, skip_keys=model._skip_keys_device_placement)
+        return dispatch_model(twin, model.hf_device_map, skip_keys=inputs_never_moved(model))
     return twin.to(device)
 
 

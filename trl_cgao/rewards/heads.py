@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers.utils import cached_file
 
+from ..compat.models import find_file
 from ..forward.loading import file_options
 from ..records import read_record, write_record
 
@@ -46,7 +46,7 @@ class Heads:
     @classmethod
     def load(cls, name: str, **loading: Any) -> "Heads | None":
         """The heads of the model in a folder or on the hub, or None if it is not one of ours."""
-        file = cached_file(name, HEADS_FILE, _raise_exceptions_for_missing_entries=False, **file_options(loading))
+        file = find_file(name, HEADS_FILE, **file_options(loading))
         if file is None:
             return None
         return cls(**{name: value for name, value in read_record(file).items() if name != "format_version"})

@@ -8,10 +8,11 @@ from typing import Any
 from peft import PeftConfig, load_peft_weights
 from safetensors import safe_open
 from transformers import AutoModelForSequenceClassification
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from trl.trainer.reward_trainer import suppress_seqcls_warning
 
 from ..checks import InputError
+from ..compat.models import find_file
 from ..forward.loading import add_saved_adapter, check_none_missing, file_options, is_adapter, load_base, load_whole
 from .heads import Heads, head_layers, is_in_head
 
@@ -67,7 +68,7 @@ def _read_head_again(model: Any, name: str, loading: dict[str, Any]) -> None:
     """`from_pretrained` has rounded the output layers with all the rest."""
 
     def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **file_options(loading))
+        return find_file(name, file, **file_options(loading))
 
     index = find(SAFE_WEIGHTS_INDEX_NAME)
     files = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
