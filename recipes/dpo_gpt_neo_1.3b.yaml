@@ -1,6 +1,6 @@
 # DPO for three stakeholders on one GPU, with the paper's learning rate and batch size. Not yet run on a GPU.
 #   accelerate launch -m trl_cgao dpo --config recipes/dpo_gpt_neo_1.3b.yaml --model_name_or_path runs/sft-gpt-neo-1.3b
-# Without the last flag it starts from the pretrained model instead of the SFT adapter.
+# Without `--model_name_or_path`, training starts from the pretrained model instead of the SFT adapter.
 model_name_or_path: EleutherAI/gpt-neo-1.3B
 output_dir: runs/dpo-gpt-neo-1.3b
 

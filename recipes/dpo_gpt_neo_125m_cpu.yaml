@@ -1,15 +1,15 @@
 # DPO for three stakeholders, sized for two CPU cores.
 #   accelerate launch -m trl_cgao dpo --config recipes/dpo_gpt_neo_125m_cpu.yaml
-# Expect 165 steps of about 4 seconds in up to 4.5 GB, and these held-out figures:
+# Expect 165 steps of about 4 seconds each, up to 4.5 GB of memory, and these held-out figures:
 #                 helpful          harmless         webgpt
 #   gain          +0.003 ± 0.006   -0.004 ± 0.006   +0.020 ± 0.009
 #   mean weight   0.32             0.37             0.31
-# Helpful and harmless pull almost exactly against each other, and so few pairs show no gain for both.
+# The gradients of `helpful` and `harmless` are almost exactly opposed, and with so few pairs they do not both gain.
 # Measured once with version 0.2.0 on 2 AMD EPYC cores, with local slices of the data sets, from the pretrained model.
 model_name_or_path: EleutherAI/gpt-neo-125m
 output_dir: runs/dpo-gpt-neo-125m
 
-# The published splits are pooled, sampled, and split again by prompt.
+# Each source's published splits are merged, sampled down to `max_rows`, and split again by prompt.
 data:
   - {source: hh-rlhf/helpful-base, stakeholder: helpful, split: all, max_rows: 1200}
   - {source: hh-rlhf/harmless-base, stakeholder: harmless, split: all, max_rows: 1200}

@@ -4,7 +4,7 @@
 #                 helpful        harmless       webgpt
 #   gain          +0.13 ± 0.09   -0.00 ± 0.10   +0.19 ± 0.09
 #   mean weight   0.33           0.51           0.16
-# Harmless opposes the other two almost exactly here, so the gains swing around 0 and the run can end on either side.
+# The reward of `harmless` opposes the other two almost exactly. So the gains swing around 0, and can end negative.
 # Measured once with version 0.1.0 on 2 AMD EPYC cores, with local slices of the data sets.
 model_name_or_path: runs/sft-gpt-neo-125m
 reward_model: runs/reward-gpt-neo-125m
@@ -19,7 +19,7 @@ validation_fraction: 0
 test_fraction: 0.2
 max_prompt_length: 128
 
-# Smaller steps and shorter averages damp that swing. These two were chosen after a look at the held-out gains.
+# A lower `learning_rate` and `decay` damp the swing in the gains. Both were chosen after seeing the held-out gains.
 learning_rate: 1.5e-4
 decay: 0.7
 per_device_train_batch_size: 16

@@ -1,7 +1,7 @@
 # PPO for three stakeholders on T5-Base, with the paper's learning rate and batch size. Run the reward recipe first.
 #   accelerate launch -m trl_cgao ppo --config recipes/ppo_t5_base.yaml
 # Only one step has been run (see docs/performance.md), so there are no figures to expect.
-# T5-Base was not trained to chat, and TRL has no SFT for it. For sensible replies, start from a T5 that was.
+# T5-Base was not trained to chat, and TRL has no SFT for it. For sensible replies, start from a chat-tuned T5.
 model_name_or_path: google-t5/t5-base
 reward_model: runs/reward-t5-base
 output_dir: runs/ppo-t5-base

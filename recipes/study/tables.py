@@ -26,11 +26,12 @@ _NAMES = {
 _PAPER = {"alignment_score": "Alignment", "consensus_ratio": "Consensus", "conflict_rate": "Conflict"}
 _REGIMES = [f"{learner} {batch}" for batch, learner in product((LARGE_BATCH, SMALL_BATCH), LEARNERS)]
 _ATTRIBUTES = ("helpfulness", "correctness", "coherence", "complexity", "verbosity")
+_WORST, _MEAN = "Worst normalised gain", "Mean normalised gain"
 _OPTIMUM, _OF_UNIFORM = 0.85, 0.8
 
 
 def tables(results: dict[str, Results]) -> Iterator[tuple[str, Table]]:
-    """Those that the parts in `results` allow, by name."""
+    """Each table that can be made from the parts of the study in `results`, with its name."""
     if simulation := results.get("simulation"):
         yield "targets", _targets(simulation)
         yield "rivals", _rivals(simulation)
@@ -87,7 +88,7 @@ def _rivals(results: Results) -> Table:
         ]
         return [_NAMES[method], *(cell(_over_settings(results, _REGIMES, figure)) for figure in figures)]
 
-    header = ["", "Worst share", "Mean share", "Nash welfare", "Worst, equal steps", "Mean, equal steps"]
+    header = ["", _WORST, _MEAN, "Nash welfare", "Worst, equal steps", "Mean, equal steps"]
     return [[*header, *_PAPER.values()], *map(row, _methods(Runs(next(iter(results.values())))))]
 
 
@@ -100,8 +101,8 @@ def _worst_shares(results: Results, regime: str) -> Table:
 def _ablation(results: Results, suffix: str, variants: list[str]) -> Table:
     regimes = [learner + suffix for learner in LEARNERS]
     columns = {
-        **{f"Worst share, {learner}": ([learner + suffix], Runs.worst) for learner in LEARNERS},
-        "Mean share": (regimes, Runs.mean),
+        **{f"{_WORST}, {learner}": ([learner + suffix], Runs.worst) for learner in LEARNERS},
+        _MEAN: (regimes, Runs.mean),
         **{
             title: (regimes, lambda runs, method, name=name: runs.metric(method, name))
             for name, title in _PAPER.items()
@@ -132,7 +133,7 @@ def _real(runs: Runs, names: Iterable[str], digits: int) -> Table:
         others += [runs.metric(method, name) for name in ("kl", "alignment_score")]
         return [cell(worst), lead, *(cell(np.array([[value_of(figure)]])) for figure in others)]
 
-    header = ["Worst share", "CGAO's lead", "Mean share", "Nash welfare", "Worst, equal steps", "KL", "Alignment"]
+    header = [_WORST, "CGAO's lead", _MEAN, "Nash welfare", "Worst, equal steps", "KL", "Alignment"]
     rows = [gains(method) + shares(method) for method in _methods(runs)]
     return [["", *names, *header], *rows, gains("alone") + [""] * len(header)]
 
