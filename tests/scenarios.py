@@ -52,7 +52,7 @@ def trainer_for(method, model, folder, more_rewards=(), **options):
 def run(method, model, folder, resume=None, evaluate_first=False, **options):
     """What a run comes to, in plain numbers. `options` are those of `trainer_for`."""
     trainer = trainer_for(method, model, folder, **options)
-    trainer.reports = False
+    trainer.writes_report = False
     if evaluate_first:
         trainer.evaluate(held_out_rows(method))
     trainer.train(resume)
@@ -65,7 +65,7 @@ def run(method, model, folder, resume=None, evaluate_first=False, **options):
         "strategy": trainer.accelerator.distributed_type.value,
         "precision": trainer.accelerator.mixed_precision,
         "devices": sorted({str(weight.device) for weight in trainer.model.parameters()}),
-        "fast": trainer.packs,
+        "fast": trainer.uses_fast_forward,
         "update": _saved_update(model, folder).tolist(),
         "own_copy": [] if trainer.is_sharded else [weight.sum().item() for weight in trainer.model.parameters()],
         "loss": logged(trainer, "loss"),

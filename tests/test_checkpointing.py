@@ -37,4 +37,4 @@ def test_reentrant_checkpoints_change_no_update(method, model_type, tiny_t5, tmp
     expected = update_of(trainer_for(method, model, tmp_path, **short))
     trainer = trainer_for(method, model, tmp_path, **short, **REENTRANT)
     assert relative_error(update_of(trainer), expected) < 1e-4
-    assert trainer.packs and trainer.model.is_activation_checkpointing
+    assert trainer.uses_fast_forward and trainer.model.is_activation_checkpointing

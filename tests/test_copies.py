@@ -102,14 +102,12 @@ def test_packing_is_enabled_once_and_a_copy_packs_with_its_own_weights():
 )
 def test_copies_of_a_trainers_models_have_their_own_weights(tmp_path, method, options):
     trainer = any_trainer(method, save_tiny_model(tmp_path / "base", "llama"), tmp_path, max_steps=1, **options)
-    trainer.reports = False
+    trainer.writes_report = False
     models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
-    for model in models:
-        isolate_copies(model)
     trainer.train()
     twins = [checked_copy(model) for model in models]
     originals = [weakref.ref(weight) for model in models for weight in model.parameters()]
-    del trainer, models, model
+    del trainer, models
     gc.collect()
     assert not any(weight() is not None for weight in originals)
     assert all(outputs(twin).isfinite().all() for twin in twins)
@@ -118,5 +116,5 @@ def test_copies_of_a_trainers_models_have_their_own_weights(tmp_path, method, op
 def test_a_model_that_went_through_two_trainers_has_independent_copies(tmp_path):
     model, tokenizer = tiny_model("llama"), {"processing_class": tiny_tokenizer()}
     for method in ("PPO", "GRPO"):
-        isolate_copies(any_trainer(method, model, tmp_path, peft=False, trainer_options=tokenizer).model)
+        any_trainer(method, model, tmp_path, peft=False, trainer_options=tokenizer)
     checked_copy(model)

@@ -21,7 +21,16 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 ALL_PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 # Later pages use what earlier ones saved.
-PAGES = ["method.md", "dpo.md", "rewards.md", "online.md", "guarantees.md", "optimisation.md", "evaluation.md"]
+PAGES = [
+    "method.md",
+    "dpo.md",
+    "rewards.md",
+    "online.md",
+    "guarantees.md",
+    "optimisation.md",
+    "evaluation.md",
+    "extending.md",
+]
 
 
 def examples(page, language="python"):

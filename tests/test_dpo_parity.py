@@ -11,6 +11,7 @@ from tiny import dpo_trainer, logged, lora, random_pairs, relative_error, save_t
 from transformers import AutoModelForCausalLM
 
 from trl_cgao import Stakeholder
+from trl_cgao.negotiation.running_mean import products_across_steps
 from trl_cgao.trainers.dpo.config import LOSS_TYPES
 
 ROWS = random_pairs(24)
@@ -33,7 +34,7 @@ def test_one_stakeholder_past_the_local_window(tiny_neo, tmp_path, peft, checkpo
     trainer, _ = assert_same_as_trl(
         tiny_neo, rows, tmp_path, peft=peft, per_device_train_batch_size=4, learning_rate=0.02, **options
     )
-    assert trainer.packs
+    assert trainer.uses_fast_forward
     assert logged(trainer, "loss")[0] == pytest.approx(math.log(2))
 
 
@@ -83,7 +84,7 @@ def test_trls_metrics_are_logged_with_the_same_values(tiny_neo, tmp_path):
 def test_other_models_and_the_plain_pass(tmp_path, model_type, packs, ours):
     folder = save_tiny_model(tmp_path / "model", model_type)
     trainer, _ = assert_same_as_trl(folder, ROWS, tmp_path, ours, peft=False, learning_rate=0.02)
-    assert trainer.packs == packs
+    assert trainer.uses_fast_forward == packs
 
 
 def test_prompt_tuning(tiny_neo, tmp_path):
@@ -146,6 +147,6 @@ def test_the_agreement_is_that_of_trls_gradients_even_when_they_cancel(tiny_neo,
     trainer = dpo_trainer(tiny_neo, labelled, tmp_path, **frozen | options)
     trainer.train()
     # DoRA's magnitude vectors are trained but not measured.
-    assert relative_error(trainer.negotiator.agreement, (exact @ exact.T).double()) < (
+    assert relative_error(products_across_steps(trainer.negotiator.state), (exact @ exact.T).double()) < (
         0.15 if "peft" in options else 0.05
     )

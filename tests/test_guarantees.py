@@ -9,8 +9,7 @@ from datasets import Dataset
 from tiny import ADAM, build, dpo_trainer, logged, online_trainer, relative_error, share_of, tastes, update_of
 
 from trl_cgao import Stakeholder
-from trl_cgao.negotiation import sum_clues
-from trl_cgao.negotiation.evidence import looks_random
+from trl_cgao.negotiation.random_labels import looks_random, sum_statistics
 from trl_cgao.rewards.median import Median
 
 lower, upper = share_of("abcdefghijklmnopqrstuvwxyz"), share_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
@@ -68,12 +67,14 @@ def test_opponents_who_hold_each_other_at_zero_do_not_look_random(tiny_neo, tmp_
     assert trainer.record()["null_players"] == []
 
 
-def test_random_clues_seldom_pass_and_a_small_sample_is_not_judged():
-    clues = sum_clues(np.random.default_rng(0).normal(size=(200, 2001, 2)) + 1.0 * (np.arange(2001) == 0)[:, None])
-    null = looks_random(clues, np.full(2001, 200), telling=3)
+def test_random_statistics_seldom_pass_and_a_small_sample_is_not_judged():
+    statistics = sum_statistics(
+        np.random.default_rng(0).normal(size=(200, 2001, 2)) + 1.0 * (np.arange(2001) == 0)[:, None]
+    )
+    null = looks_random(statistics, np.full(2001, 200), clear_z_score=3)
     assert not null[0]
     assert null[1:].mean() > 0.99
-    assert not looks_random(clues[:2], np.array([200, 2]), telling=3).any()
+    assert not looks_random(statistics[:2], np.array([200, 2]), clear_z_score=3).any()
 
 
 def two_sides(rows):
@@ -106,7 +107,7 @@ def test_a_floor_protects_a_stakeholder_without_an_entitlement(tiny_neo, tmp_pat
 def test_floors_that_cannot_all_be_met_are_said_so(tiny_neo, tmp_path, caplog):
     stakeholders = [Stakeholder(name, reward=lower, cost=name == "less", min_gain=1) for name in ("more", "less")]
     online_trainer("GRPO", tiny_neo, tmp_path, stakeholders=stakeholders, max_steps=10, **ONLINE).train()
-    assert "The floors cannot all be met in this run: " in caplog.text
+    assert "The minimum gains cannot all be met in this run: " in caplog.text
 
 
 @pytest.mark.parametrize(

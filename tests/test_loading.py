@@ -34,7 +34,7 @@ def logits(model):
 
 
 def trained(trainer):
-    trainer.reports = False
+    trainer.writes_report = False
     trainer.train()
     trainer.save_model()
     return trainer

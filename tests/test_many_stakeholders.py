@@ -8,7 +8,7 @@ from tiny import dpo_trainer, online_trainer, random_pairs, share_of
 
 from trl_cgao import negotiate
 from trl_cgao.game import Game, banzhaf, estimate_banzhaf, estimate_shapley, sampled_objection, shapley
-from trl_cgao.negotiation import StepGame
+from trl_cgao.negotiation.step_game import StepGame
 
 
 def agreement_of(n, seed=0, common=1.0):

@@ -10,12 +10,14 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from trl_cgao import negotiate
-from trl_cgao.negotiation import GradientNegotiator, Measurement, StepGame
-from trl_cgao.negotiation.options import WEIGHTINGS
+from trl_cgao import Stakeholder, negotiate
+from trl_cgao.negotiation.negotiator import GradientNegotiator, Measurement
+from trl_cgao.negotiation.options import NegotiationOptions
 from trl_cgao.negotiation.powers import bargain
+from trl_cgao.negotiation.step_game import StepGame
+from trl_cgao.negotiation.weightings import WEIGHTINGS
 
-every_weighting = pytest.mark.parametrize("weighting", WEIGHTINGS)
+every_weighting = pytest.mark.parametrize("weighting", list(WEIGHTINGS))
 DIRECTIONS = np.array([[1.0, 0.2, 0], [0.9, 0.1, 0.3], [-0.5, 0.8, 0.1]])
 AGREEMENT, GAINS = DIRECTIONS @ DIRECTIONS.T, np.array([0.3, 0.25, -0.05])
 
@@ -117,7 +119,8 @@ def test_an_easy_stakeholder_is_not_held_down_to_the_gain_of_a_hard_one():
 
 
 def test_noise_in_the_gradients_does_not_cost_a_loser_its_claim():
-    negotiator, rng = GradientNegotiator([1, 1], 64), np.random.default_rng(0)
+    negotiator = GradientNegotiator([Stakeholder("winner"), Stakeholder("loser")], NegotiationOptions(), 64)
+    rng = np.random.default_rng(0)
     for _ in range(40):
         negotiator.update(Measurement(np.full(2, 8), np.array([0.8, -0.8]), rng.normal(size=(2, 64))))
     assert negotiator.mean_weights[1] > 0.8

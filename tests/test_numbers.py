@@ -10,6 +10,7 @@ from tiny import (
     any_trainer,
     dpo_trainer,
     labelled_pairs,
+    last_rollout,
     logged,
     online_trainer,
     random_pairs,
@@ -126,7 +127,7 @@ def test_ppos_kl_is_that_between_the_two_samplers(tiny_neo, tmp_path, sampler):
         trainer.model.base_model.transformer.ln_f.bias += trainer.model.get_input_embeddings().weight[0] * 4
     trainer.train()
 
-    rollout, ratios = trainer._rollout, []
+    rollout, ratios = last_rollout(trainer), []
     for prompt, in_prompt, reply, in_reply in zip(
         *(rollout[f"{part}_{kind}"] for part in ("prompt", "completion") for kind in ("ids", "mask")), strict=True
     ):
@@ -162,7 +163,7 @@ def test_neither_the_offset_nor_the_scale_of_a_reward_changes_an_advantage(tiny_
 
         trainer = online_trainer(method, tiny_neo, tmp_path, [shifted, lower], max_steps=1, **options)
         trainer.train()
-        return trainer._rollout["advantages"]
+        return last_rollout(trainer)["advantages"]
 
     expected = advantages(0, 1)
     for offset, scale in ((1, 2**-24), (1e9, 1)):

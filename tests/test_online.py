@@ -9,7 +9,18 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import PeftModel, get_peft_model
-from tiny import ADAM, logged, lora, online_trainer, relative_error, share_of, tiny_model, trainable, update_of
+from tiny import (
+    ADAM,
+    last_rollout,
+    logged,
+    lora,
+    online_trainer,
+    relative_error,
+    share_of,
+    tiny_model,
+    trainable,
+    update_of,
+)
 from transformers import AutoModelForCausalLM
 
 from trl_cgao import Stakeholder
@@ -89,7 +100,7 @@ def test_scaling_or_shifting_a_reward_changes_nothing(tiny_neo, tmp_path, method
 def test_grpo_applies_the_weights_and_rewards_that_it_logs(tiny_neo, tmp_path):
     trainer = online_trainer("GRPO", tiny_neo, tmp_path, [lower, upper, digits], reward_weights=[2, -1, 0], max_steps=3)
     trainer.train()
-    rollout, names = trainer._rollout, trainer.stakeholder_names
+    rollout, names = last_rollout(trainer), trainer.stakeholder_names
     replies = [
         ids[mask > 0].tolist() for ids, mask in zip(rollout["completion_ids"], rollout["completion_mask"], strict=True)
     ]
@@ -97,7 +108,7 @@ def test_grpo_applies_the_weights_and_rewards_that_it_logs(tiny_neo, tmp_path):
     assert [logged(trainer, f"rewards/{name}/mean")[-1] for name in names] == pytest.approx(rewards.mean(0))
     weights = np.array([logged(trainer, f"cgao/weight/{name}") for name in names]).T
     assert weights[0] == pytest.approx([2 / 3, 1 / 3, 0])
-    combined = (rewards / trainer._references["train"].scales @ (weights[-1] * [1, -1, 1])).reshape(-1, 4)
+    combined = (rewards / trainer.references["train"].scales @ (weights[-1] * [1, -1, 1])).reshape(-1, 4)
     expected = (combined - combined.mean(1, keepdims=True)) / (combined.std(1, ddof=1, keepdims=True) + 1e-4)
     np.testing.assert_allclose(rollout["advantages"], expected.ravel(), atol=1e-4)
 
@@ -213,7 +224,7 @@ def test_an_sft_adapter_is_the_reference_even_without_a_kl_term(tiny_neo, tmp_pa
 @both
 def test_an_overlong_prompt_loses_its_start(tiny_neo, tmp_path, method):
     (trainer := online_trainer(method, tiny_neo, tmp_path, lower, prompts=["a" * 600 + "end"] * 2, max_steps=1)).train()
-    assert trainer.processing_class.decode(trainer._rollout["prompt_ids"][0]) == "a" * (512 - 8 - 3) + "end"
+    assert trainer.processing_class.decode(last_rollout(trainer)["prompt_ids"][0]) == "a" * (512 - 8 - 3) + "end"
 
 
 @both
@@ -250,8 +261,8 @@ def test_sampling_respects_the_models_own_generation_config(tiny_neo, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny_neo)
     model.generation_config.suppress_tokens = list(range(20, 257))
     (trainer := online_trainer("GRPO", model, tmp_path, lower)).train()
-    assert trainer._rollout["completion_ids"].max() < 20
-    assert online_trainer("GRPO", tiny_neo, tmp_path, lower)._sampling is not None
+    assert last_rollout(trainer)["completion_ids"].max() < 20
+    assert online_trainer("GRPO", tiny_neo, tmp_path, lower).sampler.replaces_trls
 
 
 @both
@@ -265,6 +276,6 @@ def test_vllm_generates_the_policys_replies(tiny_neo, tmp_path, method, monkeypa
         method, tiny_neo, tmp_path, [lower, upper], use_vllm=True, vllm_importance_sampling_mode="token_truncate"
     )
     assert update_of(trainer).norm() > 0
-    assert trainer._rollout["completion_ids"].tolist() == replies
+    assert last_rollout(trainer)["completion_ids"].tolist() == replies
     assert engine.sync_weights.called
     assert logged(trainer, "sampling/importance_sampling_ratio/mean")

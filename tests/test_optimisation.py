@@ -10,7 +10,8 @@ from tiny import ADAM, build, labelled_pairs, logged, online_trainer, random_pai
 
 from trl_cgao import CGAODPOConfig, CGAORewardConfig
 from trl_cgao.game import Objection
-from trl_cgao.negotiation import Outcome, nash_welfare
+from trl_cgao.negotiation import Outcome
+from trl_cgao.negotiation.welfare import nash_welfare
 from trl_cgao.report import batches_needed, diagnose
 from trl_cgao.trainers.callbacks import GradientNoise
 
@@ -122,7 +123,7 @@ def test_the_proximal_step_needs_lora(tiny_neo, tmp_path):
 
 def test_gradient_noise_is_measured_and_the_batch_count_holds():
     torch.manual_seed(0)
-    model, meter = torch.nn.Linear(512, 512, bias=False), GradientNoise(lambda: True)
+    model, meter = torch.nn.Linear(512, 512, bias=False), GradientNoise()
     for _ in range(60):
         model.weight.grad = 1 + 3 * torch.randn(512, 512)
         meter.on_pre_optimizer_step(None, None, None, model)

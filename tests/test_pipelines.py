@@ -215,7 +215,7 @@ def test_dropping_the_last_batch_leaves_evaluation_whole(tiny_neo, tmp_path, met
 
 
 def test_neftune_is_as_strong_as_in_trl_and_ppo_refuses_it(tiny_neo, tmp_path):
-    assert not trainer_for("DPO", tiny_neo, tmp_path, neftune_noise_alpha=5).packs
+    assert not trainer_for("DPO", tiny_neo, tmp_path, neftune_noise_alpha=5).uses_fast_forward
     with pytest.raises(ValueError, match="neftune_noise_alpha"):
         trainer_for("PPO", tiny_neo, tmp_path, neftune_noise_alpha=5)
 

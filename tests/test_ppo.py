@@ -29,7 +29,7 @@ def log_probs_and_values(trainer, prompt, reply):
     ids = torch.tensor([trainer.processing_class.encode(prompt) + reply])
     output = trainer.model(ids, output_hidden_states=True)
     log_probs = (output.logits[0, :-1] / 0.7).log_softmax(1).gather(1, ids[0, 1:, None])[-len(reply) :, 0]
-    return log_probs, trainer.critic(output.hidden_states[-1][0, -len(reply) - 1 : -1])[:, 0]
+    return log_probs, trainer.critic.heads(output.hidden_states[-1][0, -len(reply) - 1 : -1])[:, 0]
 
 
 @pytest.mark.parametrize("fast_forward", [True, False])
@@ -43,8 +43,8 @@ def test_advantages_and_losses_equal_a_textbook_computation(tiny_neo, tmp_path, 
     rollout = trainer._generate_and_score_completions([{"prompt": prompt} for prompt in PROMPTS])
     old = [log_probs_and_values(trainer, *pair) for pair in zip(PROMPTS, REPLIES, strict=True)]
 
-    units, advantages = trainer._references["train"], []
-    scores = (lower(REPLIES) - units.means(trainer._prompt_keys)[:, 0]) / units.scales[0]
+    units, advantages = trainer.references["train"], []
+    scores = (lower(REPLIES) - units.means(units.state_dict()["keys"].tolist())[:, 0]) / units.scales[0]
     for (log_probs, values), start, reply, score in zip(old, reference, REPLIES, scores.tolist(), strict=True):
         rewards = -0.3 * (log_probs - start)
         rewards[-1] += score - (0 if reply[-1] == 0 else 0.7)

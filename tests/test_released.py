@@ -12,6 +12,10 @@ from transformers import TrainerCallback
 from trl_cgao import write_report
 from trl_cgao.rewards.heads import Heads
 
+RENAMED = {"clues": "signal_statistics", "debts": "shortfall_integrals", "tastes": "meter/preference_directions"}
+# A second running mean of the gains, which nothing reads any more.
+NO_LONGER_USED = ("recent_gains", "recent_counts")
+
 
 @pytest.mark.parametrize(
     "archive", sorted(Path(__file__).parent.glob("recorded/checkpoints_*.zip")), ids=lambda p: p.stem
@@ -23,12 +27,13 @@ def test_released_checkpoints_resume_whole_and_their_records_are_read(tiny_neo, 
 
     class LookAtTheStart(TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
-            restored.update({name: value.copy() for name, value in trainer._resumable_state().items()})
+            restored.update({name: value.copy() for name, value in trainer.saved_state.arrays().items()})
 
     trainer.add_callback(LookAtTheStart)
     assert trainer.train(str(checkpoint)).global_step == 8
     for name, value in load_file(checkpoint / "cgao_state.safetensors").items():
-        np.testing.assert_array_equal(restored[name], value)
+        if name not in NO_LONGER_USED:
+            np.testing.assert_array_equal(restored[RENAMED.get(name, name)], value)
     (result,) = write_report([checkpoint], tmp_path / "report.html")
     assert result.run == json.loads((checkpoint / "cgao_run.json").read_text())
     if method == "Reward":

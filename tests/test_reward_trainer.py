@@ -24,6 +24,7 @@ from tiny import (
 from transformers import AutoModelForSequenceClassification
 
 from trl_cgao import RewardModel, Stakeholder
+from trl_cgao.trainers.pairs.metrics import HeldOutPairs, calibration_error
 
 PROMPTS, REPLIES = ["abc", "abc", "a much longer prompt"], ["dx", "some other y", "x"]
 
@@ -72,9 +73,9 @@ def test_opposed_stakeholders_both_learn_and_ties_stay_ties(trained):
     assert "eval_cgao/accuracy/torn" not in metrics
 
 
-def test_calibration_error_is_the_gap_between_confidence_and_accuracy(trained):
+def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
     labels, margins = torch.tensor([1.0, 1, 0, 0, 0.5]), torch.tensor([0.82, 0.82, 0.82, 0.18, 0.99]).logit()
-    error = trained._held_out_metrics(labels, margins, torch.zeros(5))["calibration_error"]
+    error = calibration_error(HeldOutPairs(labels, margins, losses=None, prompts=None))
     assert error == pytest.approx(0.8 * (0.82 - 0.75) + 0.2 * (0.99 - 0.5))
 
 

@@ -83,7 +83,8 @@ def test_all_kinds_together_on_conversations(tiny_neo, bert, tmp_path):
     ]
     prompts = [[{"role": "user", "content": f"Hello {i}"}] for i in range(4)]
     (trainer := online_trainer("GRPO", tiny_neo, tmp_path, prompts=prompts, stakeholders=stakeholders)).train()
-    assert np.sign(trainer._rewards.mean(axis=0))[1] == -np.sign(logged(trainer, "rewards/harmless/mean")[-1])
+    means = [logged(trainer, f"rewards/{name}/mean")[-1] for name in trainer.stakeholder_names]
+    assert logged(trainer, "reward")[-1] == pytest.approx(np.dot(means, [1, -1, 1, 1]))
     assert all(logged(trainer, f"rewards/{name}/std")[0] > 0 for name in trainer.stakeholder_names)
 
 

@@ -203,8 +203,8 @@ def test_an_attempt_that_ran_out_of_memory_leaves_no_trace(tiny_neo, tmp_path, m
     (direct := any_trainer(method, tiny_neo, tmp_path, **smaller)).train()
     assert retried.state.train_batch_size < 4
     torch.testing.assert_close(trainable(retried.model), trainable(direct.model))
-    for name, value in direct._resumable_state().items():
-        assert name.startswith("known_pairs") or retried._resumable_state()[name] == pytest.approx(value, abs=1e-5)
+    for name, value in direct.saved_state.arrays().items():
+        assert name.startswith("known_pairs") or retried.saved_state.arrays()[name] == pytest.approx(value, abs=1e-5)
     assert retried.state.log_history[0] == pytest.approx(direct.state.log_history[0], abs=1e-5)
 
 
@@ -220,7 +220,7 @@ def test_the_best_model_comes_back_with_its_critic(tiny_neo, tmp_path, peft):
         load_file(tmp_path / f"checkpoint-{step}/cgao_state.safetensors")["value_heads/weight"] for step in (1, 2)
     )
     assert (best != last).any()
-    assert (trainer.critic.weight.detach().numpy() == best).all()
+    assert (trainer.critic.heads.weight.detach().numpy() == best).all()
 
 
 def test_ctrl_c_says_how_to_resume(command, tmp_path):

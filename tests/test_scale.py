@@ -95,7 +95,7 @@ def quantized(bits):
 def test_ppo_keeps_one_backbone_for_the_policy_and_its_rewards(tiny_neo, reward_adapter, tmp_path, bits):
     trainer = online_trainer("PPO", tiny_neo, tmp_path, reward_adapter, trainer_options=quantized(bits))
     assert update_of(trainer).abs().max() > 0
-    (scorer,) = trainer._sources._loaded.values()
+    (scorer,) = trainer.reward_sources._loaded.values()
     in_policy = {weight.data_ptr() for weight in trainer.model.parameters()}
     assert all(
         "lora_" in name or "score" in name
@@ -110,7 +110,7 @@ def test_merging_the_policy_leaves_its_rewards_as_they_were(tiny_neo, reward_ada
     trainer = online_trainer("GRPO", tiny_neo, tmp_path, reward_adapter)
     trainer.train()
     trainer.model.merge_and_unload()
-    (scorer,) = trainer._sources._loaded.values()
+    (scorer,) = trainer.reward_sources._loaded.values()
     torch.testing.assert_close(scorer.score(["a"], ["b"]), RewardModel(reward_adapter).score(["a"], ["b"]))
 
 
@@ -129,7 +129,7 @@ def test_tokenising_in_several_processes(tiny_neo, tmp_path, method):
 def test_a_policy_that_trains_its_backbone_shares_none_of_it(tiny_neo, reward_adapter, tmp_path):
     trainer = online_trainer("GRPO", tiny_neo, tmp_path, reward_adapter, peft=False)
     trainer.train()
-    (scorer,) = trainer._sources._loaded.values()
+    (scorer,) = trainer.reward_sources._loaded.values()
     torch.testing.assert_close(scorer.score(["a"], ["b"]), RewardModel(reward_adapter).score(["a"], ["b"]))
 
 
@@ -148,6 +148,6 @@ def test_quantised_training_follows_the_plain_pass(tiny_neo, tmp_path, method, b
         )
         for fast in (True, False)
     ]
-    assert runs[0].packs
+    assert runs[0].uses_fast_forward
     assert relative_error(*map(update_of, runs)) < 0.1
     assert logged(runs[0], "loss") == pytest.approx(logged(runs[1], "loss"), abs=1e-3)

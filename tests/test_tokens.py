@@ -10,7 +10,7 @@ import trl
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import build, online_trainer, share_of, tiny_model, tiny_tokenizer
+from tiny import build, last_rollout, online_trainer, share_of, tiny_model, tiny_tokenizer
 from tokenizers import processors
 
 from trl_cgao import Principle, RewardModel, Stakeholder, evaluate
@@ -136,7 +136,9 @@ def test_training_and_evaluate_give_the_template_the_same_options(instruct, tmp_
         settings = {"tools": [TOOL], "enable_thinking": False, "add_generation_prompt": True, "tokenize": False}
         return chat_tokenizer("qwen3").apply_chat_template(row["prompt"], **settings)
 
-    assert set(trainer.processing_class.batch_decode(trainer._rollout["prompt_ids"])) == set(map(templated, rows[:2]))
+    assert set(trainer.processing_class.batch_decode(last_rollout(trainer)["prompt_ids"])) == set(
+        map(templated, rows[:2])
+    )
     assert set(sampled_prompts) == {templated(rows[2])}
 
 
@@ -161,7 +163,7 @@ def test_a_chat_loses_its_oldest_turns_and_then_the_start_of_the_last(instruct, 
     online = online_trainer("GRPO", instruct, tmp_path, [share_of("a")], prompts, max_prompt_length=95, max_steps=3)
     online.train()
     assert (online.cut_rows, online.dropped_rows) == ({"train": 2}, {"train": {NO_ROOM: 1}})
-    assert all(SYSTEM["content"] in text for text in tokenizer.batch_decode(online._rollout["prompt_ids"]))
+    assert all(SYSTEM["content"] in text for text in tokenizer.batch_decode(last_rollout(online)["prompt_ids"]))
 
 
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=5), st.integers(1, 150), st.integers(30, 150))

@@ -172,6 +172,11 @@ def update_of(trainer, **options):
     return trainable(trainer.model) - before
 
 
+def last_rollout(trainer):
+    """The batch that PPO or GRPO last trained on. It is the whole rollout, unless that took several micro-batches."""
+    return trainer._buffered_inputs[-1]
+
+
 def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
 

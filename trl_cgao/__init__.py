@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .data import load_preferences as load_preferences
     from .data import split_by_prompt as split_by_prompt
     from .evaluation import evaluate as evaluate
+    from .negotiation import Weighting as Weighting
     from .negotiation import negotiate as negotiate
     from .report import write_report as write_report
     from .rewards import Classifier as Classifier
@@ -26,8 +27,8 @@ else:
     _MODULES = {
         "Stakeholder": "stakeholder",
         "evaluate": "evaluation",
-        "negotiate": "negotiation",
         "write_report": "report",
+        **dict.fromkeys(["negotiate", "Weighting"], "negotiation"),
         **dict.fromkeys(["load_preferences", "split_by_prompt"], "data"),
         **dict.fromkeys(["Classifier", "Principle", "RewardModel"], "rewards"),
         **{
@@ -41,7 +42,11 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+        try:
+            return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+        except ImportError as error:
+            error.add_note("trl_cgao may not support the installed TRL, transformers or PEFT. See docs/versions.md.")
+            raise
 
     def __dir__() -> list[str]:
         return __all__

@@ -60,9 +60,9 @@ def time_negotiation() -> list[float]:
     GradientProbe._tap = staticmethod(timed(GradientProbe._tap))
     for owner, names in {
         GradientProbe: ["start", "stop", "_record"],
-        meter.PairMeter: ["count", "weighted_sum", "finish_step", "_find_multiples", "_add_gradients"],
-        trainer.CGAODPOTrainer: ["_renegotiate"],
-        trainer: ["pair_losses"],
+        meter.PairMeter: ["add_gains", "weighted_objective", "finish_step", "_find_multiples", "_add_gradients"],
+        trainer.CGAODPOTrainer: ["renegotiate"],
+        trainer: ["stakeholder_losses"],
     }.items():
         for name in names:
             setattr(owner, name, timed(getattr(owner, name)))

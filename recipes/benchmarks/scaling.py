@@ -19,7 +19,7 @@ def train(options: argparse.Namespace, method: str, prompt_words: int, n: int) -
     from transformers import TrainerCallback
 
     import trl_cgao
-    from trl_cgao.trainers.negotiating import NegotiatingTrainer
+    from trl_cgao.trainers.base import BaseTrainer
 
     rng, starts, negotiating = random.Random(options.seed), [], []
     # With GPT-Neo's tokenizer, a synthetic word is about two tokens.
@@ -38,12 +38,12 @@ def train(options: argparse.Namespace, method: str, prompt_words: int, n: int) -
         def on_step_end(self, *_: object, **__: object) -> None:
             starts.append(time.perf_counter())
 
-    def renegotiate(trainer: object, measurement: object, untimed: object = NegotiatingTrainer._renegotiate) -> None:
+    def renegotiate(*args: object, untimed: object = BaseTrainer.renegotiate, **kwargs: object) -> None:
         start = time.perf_counter()
-        untimed(trainer, measurement)
+        untimed(*args, **kwargs)
         negotiating.append(time.perf_counter() - start)
 
-    NegotiatingTrainer._renegotiate = renegotiate
+    BaseTrainer.renegotiate = renegotiate
     build = partial(
         getattr(trl_cgao, f"CGAO{method}Trainer"),
         harness.load(options, 1 if method == "Reward" else None),

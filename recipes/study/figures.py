@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trl_cgao.intervals import standard_errors_for
-from trl_cgao.negotiation import nash_welfare
+from trl_cgao.negotiation.welfare import nash_welfare
 from trl_cgao.records import Record
 
 

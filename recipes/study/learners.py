@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from scipy.special import expit, softmax
 
-from trl_cgao.negotiation import Measurement, Negotiator, sum_clues
+from trl_cgao.negotiation.negotiator import Measurement, Negotiator
+from trl_cgao.negotiation.random_labels import sum_statistics
 from trl_cgao.rewards.reference import ReferenceRewards
 
 Weighting = Negotiator | np.ndarray
@@ -37,18 +38,18 @@ def dpo(
         batches: Of the margins' gradients (B, width), β included, and the labels (B, n), with NaN for no opinion.
         frequencies: (n,) the part of the pairs that each stakeholder labels.
     """
-    parameters, tastes = np.zeros(1, np.float32), np.zeros((len(frequencies), 1), np.float32)
+    parameters, preferred = np.zeros(1, np.float32), np.zeros((len(frequencies), 1), np.float32)
     for gradients, labels in batches:
         margins = (gradients @ np.broadcast_to(parameters, gradients.shape[1]))[:, None]
-        pulls = np.nan_to_num(labels - expit(margins)).T @ gradients
-        parameters = parameters + adam.step((_weights(weighting) / frequencies).astype(pulls.dtype) @ pulls)
+        ascents = np.nan_to_num(labels - expit(margins)).T @ gradients
+        parameters = parameters + adam.step((_weights(weighting) / frequencies).astype(ascents.dtype) @ ascents)
         if isinstance(weighting, Negotiator):
             votes = np.nan_to_num(2 * labels - 1)
             gains, directions = votes * np.tanh(margins / 2), gradients / np.linalg.norm(gradients, axis=1)[:, None]
-            predicted = votes * (directions @ np.broadcast_to(tastes, pulls.shape).T)
-            tastes = tastes + votes.T @ directions
-            clues = sum_clues(np.stack([gains, predicted], axis=2))
-            weighting.update(Measurement((~np.isnan(labels)).sum(axis=0), gains.sum(axis=0), pulls, clues))
+            predicted = votes * (directions @ np.broadcast_to(preferred, ascents.shape).T)
+            preferred = preferred + votes.T @ directions
+            statistics = sum_statistics(np.stack([gains, predicted], axis=2))
+            weighting.update(Measurement((~np.isnan(labels)).sum(axis=0), gains.sum(axis=0), ascents, statistics))
     return parameters
 
 
@@ -79,7 +80,7 @@ def grpo(
         advantages = (mixed - mixed.mean(axis=1, keepdims=True)) / (mixed.std(axis=1, keepdims=True) + 1e-4)
         parameters = parameters + adam.step(advantages.ravel() @ drawn)
         if isinstance(weighting, Negotiator):
-            if unsettled := np.repeat(reference.unsettled(keys[::group].tolist()), group).tolist():
+            if unsettled := np.repeat(reference.needing_samples(keys[::group].tolist()), group).tolist():
                 replies = reference_rng.integers(features.shape[1], size=len(unsettled))
                 reference.add(unsettled, score(features[unsettled, replies], reference_rng))
             weighting.update(reference.measure(keys.tolist(), rewards, group, weighting.state["samples"]))

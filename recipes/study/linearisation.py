@@ -77,7 +77,7 @@ def _linearise(corpus: str, store: Store, file: Path) -> None:
     model, probe = trainer.model.eval(), GradientProbe(trainer.model)
     gradients, labels = [], []
     for batch in trainer.get_eval_dataloader(trainer.train_dataset):
-        packing = trainer._pack(batch)
+        packing = trainer.pack(batch)
         probe.start(packing.by_group)
         with trainer.accelerator.autocast():
             scores = model(packing=packing, labels=batch["input_ids"].masked_fill(batch["completion_mask"] == 0, -100))

@@ -8,9 +8,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from trl_cgao import CGAODPOConfig
-from trl_cgao.negotiation import GradientNegotiator, NegotiationOptions, Negotiator, RewardNegotiator
+from trl_cgao import CGAODPOConfig, Stakeholder
+from trl_cgao.negotiation import objective
+from trl_cgao.negotiation.negotiator import GradientNegotiator, Negotiator, RewardNegotiator
 from trl_cgao.negotiation.objective import Objective
+from trl_cgao.negotiation.options import NegotiationOptions
 
 # Every rival that has something to tune gets this many tries in each setting. CGAO keeps its defaults.
 TRIALS = 5
@@ -29,7 +31,6 @@ ABLATIONS = {
 ALTERNATIVES = {
     "losses scaled by Shapley shares": {},
     "shortfalls carried over": {},
-    "gains on long averages": {},
     "lookahead 1": {"lookahead": 1},
 }
 _CARRY = 2
@@ -40,10 +41,11 @@ _decide = Negotiator._negotiate
 
 def negotiator(learner: str, n: int, width: int, **options: Any) -> Negotiator:
     """With the defaults of the `learner`'s trainer."""
+    stakeholders = [Stakeholder(str(index)) for index in range(n)]
     if learner != "DPO":
-        return RewardNegotiator(np.ones(n), **options)
+        return RewardNegotiator(stakeholders, NegotiationOptions(**options))
     defaults = {entry.name: getattr(CGAODPOConfig, entry.name) for entry in fields(NegotiationOptions)}
-    return GradientNegotiator(np.ones(n), width, **defaults | options)
+    return GradientNegotiator(stakeholders, NegotiationOptions(**defaults | options), width)
 
 
 def altered(variant: str) -> AbstractContextManager:
@@ -51,9 +53,8 @@ def altered(variant: str) -> AbstractContextManager:
     patches = {
         "without Shapley": patch.object(_negotiate, "divide", lambda game, *_: np.ones(game.n)),
         "without coalitions": patch.multiple(_negotiate, form_coalitions=_everyone, divide=_sampled_beyond_ten),
-        "losses scaled by Shapley shares": patch.object(_negotiate, "Objective", _scaled_by_shares),
+        "losses scaled by Shapley shares": patch.object(objective, "Objective", _scaled_by_shares),
         "shortfalls carried over": patch.object(Negotiator, "_negotiate", _repay_shortfalls),
-        "gains on long averages": patch.object(Negotiator, "_recent_gains", Negotiator.gains),
     }
     return patches.get(variant, nullcontext())
 
@@ -67,8 +68,8 @@ def _sampled_beyond_ten(game: Any, _: Any, rule: Any) -> np.ndarray:
 
 
 def _scaled_by_shares(*arguments: Any) -> Objective:
-    objective = Objective(*arguments)
-    return replace(objective, claims=objective.claims * objective.shares * len(objective.shares))
+    plain = Objective(*arguments)
+    return replace(plain, claims=plain.claims * plain.shares * len(plain.shares))
 
 
 def _repay_shortfalls(self: Negotiator) -> None:

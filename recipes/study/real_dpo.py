@@ -16,7 +16,7 @@ from trl_cgao import CGAODPOTrainer
 from trl_cgao.evaluation.pairs import weights_from_labels
 from trl_cgao.forward import SKETCH_WIDTH
 from trl_cgao.records import Record
-from trl_cgao.trainers.dpo.meter import pair_gains
+from trl_cgao.trainers.dpo.losses import pair_gains
 
 # The corpus, and the part of a stakeholder's training pairs that is used, if not all.
 SETTINGS = {"three": ("assistant", {}), "fifth": ("assistant", {"harmless": 0.2}), "helpsteer": ("helpsteer", {})}
@@ -99,7 +99,7 @@ class RealPairs(Contest):
         # Only the margins are needed, and those of all pairs, whoever labelled them.
         unlabelled = self.pairs.rows.select(rows).select_columns(["prompt", "chosen", "rejected"])
         trainer.evaluate(unlabelled.add_column("stakeholder", [trainer.stakeholder_names[0]] * len(rows)))
-        margins = torch.cat([batch["margins"][:, 0] for batch in trainer._held_out]).numpy()
+        margins = torch.cat([batch.margins[:, 0] for batch in trainer.held_out_batches]).numpy()
         return {"margins": margins.astype(float).round(5)}
 
     def figures(self, margins: ArrayLike, split: str = "test") -> Record:

@@ -57,7 +57,7 @@ class TinyTrainers(Choices):
             peft_config=LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM", target_modules="all-linear"),
             stakeholders=[Stakeholder(str(i), claim, self._reward(i, rng)) for i, claim in enumerate(entitlements)],
         )
-        trainer.reports = False
+        trainer.writes_report = False
         trainer.train()
         return self.measure(_first_logits(trainer.model.eval()) - self.reference)
 

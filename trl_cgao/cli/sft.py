@@ -7,9 +7,8 @@ from trl import SFTConfig
 
 from ..data.load import as_table
 from ..data.rows import TEMPLATE_COLUMNS, Row, labels_of
-from ..data.styles import check_style_option
-from ..trainers.config import StyleOption, pick_hardware
-from ..trainers.sft import CarefulSFTTrainer
+from ..trainers.config import StyleOption
+from ..trainers.sft import SFTStageTrainer
 from . import Job
 from .data_options import DataOptions
 from .display import show_compact_progress
@@ -22,10 +21,7 @@ from .training import build_trainer
 
 @dataclass
 class SFTOptions(StyleOption, SFTConfig):
-    def __post_init__(self) -> None:
-        pick_hardware(self)
-        check_style_option(self.style)
-        super().__post_init__()
+    """TRL's `SFTConfig`, and `style`."""
 
 
 def prepare(argv: list[str]) -> Job:
@@ -38,7 +34,7 @@ def prepare(argv: list[str]) -> Job:
         for name, pairs in data.load_pairs(args.style)[0].items()
     }
     folder = OutputFolder(args, settings_digest(args, [data, model], splits))
-    trainer = build_trainer(CarefulSFTTrainer, data, model, args, splits, folder.checkpoint)
+    trainer = build_trainer(SFTStageTrainer, data, model, args, splits, folder.checkpoint)
     show_compact_progress(trainer)
 
     def run() -> None:

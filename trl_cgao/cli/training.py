@@ -15,8 +15,8 @@ from ..data.seen_prompts import SeenPrompts, without_prompts
 from ..evaluation.replies import sample_beside_reference
 from ..report import Result, summary
 from ..stakeholder import Stakeholder
-from ..trainers.careful import prompts_in
 from ..trainers.dpo.trainer import CGAODPOTrainer
+from ..trainers.held_out import prompts_in
 from ..trainers.pairs.labels import count_labels, find_stakeholders
 from ..trainers.settings import REWARD_FILES
 from . import Job
@@ -133,9 +133,9 @@ def build_trainer(
     # People choose between runs by their validation figures.
     trainer.seen_prompts.validated |= prompts_in(validation)
     if isinstance(data, RewardOptions):
-        trainer.more_settings[REWARD_FILES] = files_digest([data])
+        trainer.setting_digests[REWARD_FILES] = files_digest([data])
     if checkpoint is not None:
-        trainer.follow_checkpoint(checkpoint)
+        trainer.prepare_to_resume(checkpoint)
     return trainer
 
 
@@ -155,14 +155,14 @@ def held_out(splits: Splits, name: str, seen: set[int]) -> Dataset | None:
 def train_and_test(trainer: Trainer, test: Dataset | None, save: bool = True) -> dict[str, float]:
     """Train, and return the metrics on `test`. With `save`, also write the model, the run's record and its report."""
     show_compact_progress(trainer)
-    trainer.reports = False
+    trainer.writes_report = False
     trainer.train(trainer.args.resume_from_checkpoint)
     if save:
         trainer.save_model()
     metrics = {} if test is None else trainer.evaluate(test, metric_key_prefix="test")
     if save and trainer.args.save_samples and test is not None and isinstance(trainer, CGAODPOTrainer):
         trainer.record_extras["samples"] = sample_beside_reference(trainer, test)
-    trainer.reports = True
+    trainer.writes_report = True
     if save:
         trainer.save_record()
     return metrics

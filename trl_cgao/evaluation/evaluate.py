@@ -18,7 +18,6 @@ from ..data.names import check_no_stray_name
 from ..data.row_format import RowFormat
 from ..data.seen_prompts import SeenPrompts, without_prompts
 from ..forward import check_language_model, is_adapter
-from ..hardware import has_accelerator, tune_cpu
 from ..names import clean_name
 from ..records import FORMAT_VERSION, Record, digest, run_of
 from ..rewards.sources import RewardSources, stakeholders_with_rewards
@@ -179,8 +178,6 @@ class Evaluation:
             self._run_tasks, self._tasks = benchmarks.run_tasks, benchmarks.load_tasks(options.benchmarks)
 
     def __call__(self) -> Record:
-        if not has_accelerator():
-            tune_cpu()
         sources = RewardSources(PartialState().device, self._loading)
         self._rewards = StakeholderRewards(self._rewarded, sources, self._trainer_state) if self._rewarded else None
         self._baselines: dict[tuple, _Measured] = {}

@@ -8,7 +8,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ..intervals import bonferroni_factor
-from ..negotiation import nash_welfare, negotiate
+from ..negotiation import negotiate
+from ..negotiation.welfare import nash_welfare
 from ..records import Record
 from .bootstrap import Estimate, bootstrap
 

@@ -13,7 +13,7 @@ from ..data.rows import labels_of
 from ..data.splits import prompt_lot
 from ..data.tokens import log_unfit
 from ..records import Record
-from ..trainers.dpo.meter import pair_gains
+from ..trainers.dpo.losses import pair_gains
 from ..trainers.pairs.preparation import tokenize_pairs
 from .bootstrap import Estimate, perplexity
 from .fairness import Outcomes, numbered, shapley_weights, summarise

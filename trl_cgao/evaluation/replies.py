@@ -158,7 +158,9 @@ def sample_beside_reference(trainer: Any, held_out: Dataset) -> list[Record]:
     options = EvaluationOptions(max_prompts=SAMPLES, max_new_tokens=48, temperature=0.7)
     rows, (reference, context) = choose_prompts(held_out, options), trainer.as_reference()
     tokenizer = RowTokenizer(trainer.processing_class, trainer.args.style, is_seq2seq=is_seq2seq(trainer.model))
-    policy = Policy("", trainer.model.eval(), tokenizer, tokenizer.stop_tokens(trainer.model, rows[0]), trainer.packs)
+    policy = Policy(
+        "", trainer.model.eval(), tokenizer, tokenizer.stop_tokens(trainer.model, rows[0]), trainer.uses_fast_forward
+    )
     with trainer.accelerator.autocast():
         own = Replies.sampled(policy, rows, options, k=1)
         with context:

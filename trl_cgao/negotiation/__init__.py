@@ -1,21 +1,6 @@
-"""From measured gains and agreement to the weights of one update, on NumPy arrays."""
+"""From the stakeholders' measured gains and agreement to their weights in the next update. It needs only NumPy."""
 
-from .evidence import sum_clues
 from .negotiate import Outcome, negotiate
-from .negotiator import GradientNegotiator, Measurement, Negotiator, RewardNegotiator
-from .options import NegotiationOptions
-from .step_game import StepGame
-from .welfare import nash_welfare
+from .weightings.base import Standing, Weighting
 
-__all__ = [
-    "GradientNegotiator",
-    "Measurement",
-    "NegotiationOptions",
-    "Negotiator",
-    "Outcome",
-    "RewardNegotiator",
-    "StepGame",
-    "nash_welfare",
-    "negotiate",
-    "sum_clues",
-]
+__all__ = ["Outcome", "Standing", "Weighting", "negotiate"]

@@ -1,11 +1,9 @@
 """One round of negotiation: from agreement and gains to weights."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import softmax
 
 from ..game import (
     MAX_EXACT_PLAYERS,
@@ -16,17 +14,14 @@ from ..game import (
     shapley,
     strongest_objection,
 )
-from .objective import Objective, log_loss
+from .objective import RIDGE, log_loss, redistribute
 from .options import NegotiationOptions
 from .powers import bargain
 from .step_game import StepGame, divide
+from .weightings.base import Standing, Weighting
 
-_RIDGE = 0.02
+# A squared gradient norm this far below the largest is rounding error.
 _NO_SIGNAL = 1e-12
-# So large that the shares and the knee of the log stop mattering, which leaves Γc = w/c.
-_NASH_FAIRNESS = 1e12
-# A weight of exactly 0 could never grow again.
-_LEAST_PART_OF_ENTITLEMENT = 1e-6
 
 
 @dataclass(frozen=True)
@@ -34,14 +29,14 @@ class Outcome:
     """What `negotiate` decided. Arrays have one entry for each stakeholder.
 
     Attributes:
-        weights: c, the weights for the next update. They sum to 1.
-        shares: s, the Shapley shares, with `voting_weight` of the Banzhaf shares blended in. They sum to 1.
-        powers: ν, the weight of each stakeholder in the consensus loss. They sum to 1.
+        weights: The weights for the next update. They sum to 1.
+        shares: The Shapley shares, with `voting_weight` of the Banzhaf shares blended in. They sum to 1.
+        powers: How much each stakeholder counts in the consensus loss. They sum to 1.
         allocation: The Shapley values inside each coalition, in the units of `game`.
-        coalitions: The best partition of `game`.
-        game: The game over this step.
-        fairness_loss: The fairness loss under `weights`, before δ.
-        consensus_loss: The consensus loss under `weights`, before γ.
+        coalitions: The best partition of `game`, as tuples of stakeholders' indices.
+        game: The cooperative game over this step.
+        fairness_loss: The fairness loss under `weights`, before `fairness_weight`.
+        consensus_loss: The consensus loss under `weights`, before `consensus_weight`.
     """
 
     weights: np.ndarray
@@ -67,61 +62,82 @@ def negotiate(
     *,
     previous_weights: ArrayLike | None = None,
     damped: bool = False,
-    **options: Any,
+    weighting: str | Weighting = NegotiationOptions.weighting,
+    fairness_weight: float = NegotiationOptions.fairness_weight,
+    consensus_weight: float = NegotiationOptions.consensus_weight,
+    conflict_weight: float = NegotiationOptions.conflict_weight,
+    voting_weight: float = NegotiationOptions.voting_weight,
+    lookahead: float = NegotiationOptions.lookahead,
+    gain_floor: float = NegotiationOptions.gain_floor,
+    decay: float = NegotiationOptions.decay,
+    worst_group_rate: float = NegotiationOptions.worst_group_rate,
 ) -> Outcome:
-    """Choose the stakeholders' weights for the next update.
+    """Choose n stakeholders' weights for the next update, as the trainers do. It needs no model and no torch.
 
     Args:
-        agreement: G, (n, n): the inner products of the directions in which stakeholders pull, at any common scale.
-            Negative eigenvalues, which noise causes, are removed. A stakeholder with G_ii ≤ 0 has no signal and keeps
-            its entitlement as its weight.
-        gains: U, (n,): each stakeholder's gain so far over the reference policy.
-        entitlements: w, (n,), at any scale; equal by default. A stakeholder with 0 is only monitored.
-        previous_weights: The last step's weights, which `weighting="worst_group"` updates. By default w.
-        damped: Whether η grows with the tension between stakeholders. Between near opposites, a small change of weights
-            moves the gains by much beside their size, and they would swing.
-        **options: Any field of `NegotiationOptions`.
+        agreement: (n, n) the inner products of the stakeholders' gradients, at any common scale. Negative eigenvalues,
+            which noise causes, are removed. A stakeholder whose own entry is not above 0 keeps its entitlement.
+        gains: (n,) each stakeholder's gain so far over the reference policy.
+        entitlements: (n,) the claims to gain, at any scale and equal by default. One with 0 is only monitored.
+        previous_weights: (n,) the last update's weights, which `worst_group` builds on. By default the entitlements.
+        damped: Whether `lookahead` grows between opponents, as in DPO. Their weights would otherwise swing.
+        weighting: `cgao`, `fixed`, `nash`, `worst_group` or a `Weighting` of your own.
+        fairness_weight: Raise it to give more weight to each stakeholder who has gained less.
+        consensus_weight: Raise it to give a lone dissenter more, and a majority of allies less.
+        conflict_weight: Raise it to keep opponents in separate coalitions.
+        voting_weight: Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf values.
+        lookahead: Raise it for steadier weights, which make up for an earlier loss more slowly.
+        gain_floor: Raise it to make the weights react less to small gains.
+        decay: It is only passed on to the weighting, since one round keeps no running means.
+        worst_group_rate: Raise it to make `worst_group` move weight to the worst off faster.
+
+    Returns:
+        The weights, with the shares, coalitions and losses behind them.
+
+    Example:
+        ```python
+        from trl_cgao import negotiate
+
+        # Two allies are ahead, and their opponent is behind.
+        outcome = negotiate([[1, 0.9, -0.5], [0.9, 1, -0.5], [-0.5, -0.5, 1]], gains=[0.3, 0.3, -0.1])
+        print(outcome.weights, outcome.coalitions)
+        ```
     """
-    settings = NegotiationOptions(**options)
-    gains = _finite("gains", gains, (max(1, np.size(gains)),))
+    options = NegotiationOptions(
+        weighting=weighting,  # type: ignore[arg-type]
+        fairness_weight=fairness_weight,
+        consensus_weight=consensus_weight,
+        conflict_weight=conflict_weight,
+        voting_weight=voting_weight,
+        lookahead=lookahead,
+        gain_floor=gain_floor,
+        decay=decay,
+        worst_group_rate=worst_group_rate,
+    )
+    options.check_negotiation_options()
+    gains = _finite("`gains`", gains, (max(1, np.size(gains)),))
     n = len(gains)
-    entitlements = _proportions("entitlements", np.ones(n) if entitlements is None else entitlements, n)
-    previous = entitlements if previous_weights is None else _proportions("previous_weights", previous_weights, n)
-    agreement, active = _clean_agreement(_finite("agreement", agreement, (n, n)), entitlements > 0)
+    entitlements = _proportions("`entitlements`", np.ones(n) if entitlements is None else entitlements, n)
+    previous = entitlements if previous_weights is None else _proportions("`previous_weights`", previous_weights, n)
+    entitled = entitlements > 0
+    agreement, active = _clean_agreement(_finite("`agreement`", agreement, (n, n)), entitled)
 
-    def among_active(values: np.ndarray) -> np.ndarray:
-        """Divide the active stakeholders' entitlement in proportion to `values`. The others keep their own."""
-        result, positive = entitlements.copy(), np.maximum(values, 0)
-        if positive.any():
-            result[active] = entitlements[active].sum() * positive / positive.sum()
-        return result
-
-    game = StepGame(agreement, entitlements * active, settings.conflict_weight)
+    game = StepGame(agreement, entitlements * active, conflict_weight)
     coalitions = form_coalitions(game)
     allocation = divide(game, coalitions, shapley)
-    shares = among_active(allocation[active])
-    if settings.voting_weight:
-        shares += settings.voting_weight * (among_active(divide(game, coalitions, banzhaf)[active]) - shares)
+    shares = redistribute(entitlements, active, allocation[active])
+    if voting_weight:
+        voting_shares = redistribute(entitlements, active, divide(game, coalitions, banzhaf)[active])
+        shares += voting_weight * (voting_shares - shares)
 
-    entitled = entitlements > 0
-    scaled_gains = gains / (np.abs(gains[entitled]).mean() + settings.gain_floor)
-    ridged = agreement + _RIDGE * np.eye(n)
-    block, claims = ridged[np.ix_(active, active)], entitlements[active] / entitlements[active].sum()
-    own_powers, tension = bargain(block, claims) if active.any() else (claims, 1.0)
-    powers, lookahead = among_active(own_powers), settings.lookahead * (max(1, tension) if damped else 1)
-    if settings.weighting == "worst_group":
-        weights = _reweight(previous, scaled_gains, entitlements, settings.worst_group_rate)
-    elif settings.weighting == "fixed" or active.sum() < 2:
-        weights = entitlements
-    else:
-        if settings.weighting == "nash":
-            known, claims = np.zeros(active.sum()), _NASH_FAIRNESS * claims
-        else:
-            known = scaled_gains[active]
-            claims = settings.fairness_weight * claims + settings.consensus_weight * own_powers
-        objective = Objective(block, known, shares[active] / shares[active].sum(), claims, lookahead)
-        # Below the ridge, the predicted response is mostly the ridge's own, so such a stakeholder fades to no signal.
-        weights = _fade(among_active(objective.minimize()), entitlements, np.minimum(np.diag(agreement) / _RIDGE, 1))
+    ridged, claims = agreement + RIDGE * np.eye(n), entitlements[active] / entitlements[active].sum()
+    powers, tension = bargain(ridged[np.ix_(active, active)], claims) if active.any() else (claims, 1.0)
+    powers, lookahead = redistribute(entitlements, active, powers), lookahead * (max(1, tension) if damped else 1)
+    scaled_gains = gains / (np.abs(gains[entitled]).mean() + gain_floor)
+    standing = Standing(
+        entitlements, gains, scaled_gains, agreement, active, shares, powers, previous, lookahead, options
+    )
+    weights = _proportions(f"The weights from {options.weighting_name}", options.weighting_rule.weights(standing), n)
 
     payoffs = (scaled_gains + lookahead * ridged @ weights)[entitled]
     losses = log_loss(payoffs, entitlements[entitled]), log_loss(payoffs, powers[entitled])
@@ -129,7 +145,7 @@ def negotiate(
 
 
 def _clean_agreement(agreement: np.ndarray, entitled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """G made positive semi-definite with mean diagonal 1 over the active stakeholders, and which those are."""
+    """`agreement` made positive semi-definite with a mean diagonal of 1 over those with a signal, and who they are."""
     agreement = agreement * np.outer(entitled, entitled)
     agreement = agreement / (np.abs(agreement).max() or 1.0)
     active = np.diag(agreement) > _NO_SIGNAL
@@ -142,35 +158,18 @@ def _clean_agreement(agreement: np.ndarray, entitled: np.ndarray) -> tuple[np.nd
     return cleaned, active
 
 
-def _fade(weights: np.ndarray, entitlements: np.ndarray, signal: np.ndarray) -> np.ndarray:
-    """Move weights towards the entitlements as `signal` falls from 1 to 0. Those with a full signal take the rest."""
-    faded, full = entitlements + signal * (weights - entitlements), signal == 1
-    if (rest := 1 - faded[~full].sum()) > 0 and faded[full].any():
-        faded[full] *= rest / faded[full].sum()
-    return faded / faded.sum()
-
-
-def _reweight(previous: np.ndarray, gains: np.ndarray, entitlements: np.ndarray, rate: float) -> np.ndarray:
-    """One exponentiated-gradient step towards whoever is furthest below a gain in proportion to its entitlement."""
-    entitled = entitlements > 0
-    alive = np.maximum(previous, _LEAST_PART_OF_ENTITLEMENT * entitlements + 1e-300)[entitled]
-    own, claims, weights = gains[entitled], entitlements[entitled], np.zeros_like(previous)
-    weights[entitled] = softmax(np.log(alive) - rate * (own - claims * (claims @ own) / (claims @ claims)))
-    return weights
-
-
 def _finite(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     array = np.array(values, dtype=float)
     if array.shape != shape:
-        raise ValueError(f"`{name}` must have shape {shape}, got {array.shape}.")
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}.")
     if not np.isfinite(array).all():
-        raise ValueError(f"`{name}` must be finite, got {array.tolist()}.")
+        raise ValueError(f"{name} must be finite, got {array.tolist()}.")
     return array
 
 
 def _proportions(name: str, values: ArrayLike, n: int) -> np.ndarray:
     array = _finite(name, values, (n,))
     if (array < 0).any() or not array.any():
-        raise ValueError(f"`{name}` must be at least 0 and not all 0, got {array.tolist()}.")
+        raise ValueError(f"{name} must be at least 0 and not all 0, got {array.tolist()}.")
     array /= array.max()
     return array / array.sum()

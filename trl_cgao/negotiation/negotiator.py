@@ -1,89 +1,81 @@
-"""The state that a trainer carries from one negotiation to the next."""
+"""The running means that a trainer carries from one round of negotiation to the next."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from . import floors
-from .evidence import looks_random
+from ..stakeholder import Stakeholder
+from . import min_gains
 from .negotiate import negotiate
 from .options import NegotiationOptions
+from .random_labels import looks_random
 from .running_mean import State, add_gradients, empty_gradient_sums, products_across_steps, ratio
 
-# The weights follow gains that forget this many times as fast as the logged ones. Lag would make them swing, whereas
-# the optimizer averages their noise away.
-_RECENT = 4
-# The part of the noise in a mean gradient that counts as a pull of its own.
-_DOUBT = 0.3
+# This part of the noise in a stakeholder's mean gradient counts as a direction that no other stakeholder shares.
+_NOISE_COUNTED_AS_SIGNAL = 0.3
 
 
 class Measurement(NamedTuple):
-    """One update's sums over each stakeholder's samples, from all micro-batches and processes."""
+    """One update's sums over each of n stakeholders' samples, from all micro-batches and processes.
 
-    counts: np.ndarray  # (n,)
-    gains: np.ndarray  # (n,)
-    pulls: np.ndarray  # (n, width): vectors whose inner products show agreement
-    clues: np.ndarray | None = None  # `sum_clues` of the samples, unless they were trained on before
+    Attributes:
+        counts: (n,) the number of samples.
+        gains: (n,) the sum of their gains.
+        directions: (n, width) gradients or advantages, whose inner products show who agrees with whom.
+        signal_statistics: The `sum_statistics` that show random labels. None if the samples were trained on before.
+    """
+
+    counts: np.ndarray
+    gains: np.ndarray
+    directions: np.ndarray
+    signal_statistics: np.ndarray | None = None
 
 
 class Negotiator(ABC):
-    """Keeps decayed sums of the measurements, and renegotiates the weights after each.
+    """Keeps decayed sums of the measurements, and negotiates the weights anew after each.
 
     Dividing by decayed counts makes every sample count alike, however few of them one update brings.
 
-    Args:
-        entitlements: w, (n,).
-        min_gains: (n,) the gains that are guaranteed, with None for none.
-        **options: Any field of `NegotiationOptions`.
-
     Attributes:
-        outcome: The latest negotiation.
-        multipliers: (n,) what the floors add to its weights.
+        outcome: The latest round of negotiation.
+        multipliers: (n,) what is added to its weights to meet the minimum gains.
         weights: (n,) the weights for the next update.
     """
 
-    _telling: ClassVar[float]
-    _damped: ClassVar[bool] = False
+    # See `looks_random` and `negotiate`.
+    clear_z_score: ClassVar[float]
+    damped: ClassVar[bool]
 
-    def __init__(self, entitlements: ArrayLike, min_gains: Any, state: State, **options: Any) -> None:
-        self.entitlements = np.asarray(entitlements, dtype=float)
-        n = len(self.entitlements)
-        self.min_gains = np.broadcast_to(np.array(min_gains, dtype=float), n)
-        self.options = NegotiationOptions(**options)
-        vectors = (
-            "counts",
-            "gains",
-            "overstatement",
-            "total_weights",
-            "samples",
-            "debts",
-            "recent_gains",
-            "recent_counts",
-        )
-        self.state = {name: np.zeros(n) for name in vectors} | {"previous_weights": self.entitlements.copy()} | state
+    def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions, state: State) -> None:
+        self.options = options
+        self.entitlements = np.array([stakeholder.entitlement for stakeholder in stakeholders], dtype=float)
+        self.min_gains = np.array([stakeholder.min_gain for stakeholder in stakeholders], dtype=float)
+        sums = ("counts", "gains", "overstatement", "total_weights", "samples", "shortfall_integrals")
+        self.state = {name: np.zeros(len(stakeholders)) for name in sums} | state
+        self.state["previous_weights"] = self.entitlements.copy()
         self._negotiate()
 
     @property
     def gains(self) -> np.ndarray:
-        """U: each stakeholder's running mean gain, less what `correct_gains` found it to overstate."""
+        """Each stakeholder's running mean gain, less what `correct_gains` found it to overstate."""
         return ratio(self.state["gains"], self.state["counts"]) - self.state["overstatement"]
 
     @property
     @abstractmethod
     def agreement(self) -> np.ndarray:
-        """G."""
+        """(n, n) the running inner products of the stakeholders' directions, as they enter the game."""
 
     @property
     def null_players(self) -> np.ndarray:
-        """(n,) whose labels look random. They keep their entitlements, and are owed no gain."""
+        """(n,) whose labels look random. They keep their entitlements as their weights, and are owed no gain."""
         entitled = self.entitlements > 0
-        null = np.zeros_like(entitled)
-        if self.options.needs_agreement:
-            clues, samples = self.state["clues"][entitled], self.state["samples"][entitled]
-            null[entitled] = looks_random(clues, samples, self._telling)
-        return null
+        is_null = np.zeros_like(entitled)
+        if self.options.weighting_rule.needs_agreement:
+            sums, samples = self.state["signal_statistics"][entitled], self.state["samples"][entitled]
+            is_null[entitled] = looks_random(sums, samples, self.clear_z_score)
+        return is_null
 
     @property
     def mean_weights(self) -> np.ndarray:
@@ -91,18 +83,21 @@ class Negotiator(ABC):
         total = self.state["total_weights"]
         return total / total.sum() if total.any() else self.weights
 
-    def update(self, measurement: Measurement) -> None:
-        """Take in one update's measurement and choose the weights for the next."""
+    def update(self, measurement: Measurement, pooled_weights: np.ndarray | None = None) -> None:
+        """Take in one update's measurement, and choose the weights for the next.
+
+        Args:
+            pooled_weights: How much each stakeholder counted, if the update did not apply `weights`.
+        """
         self._add("gains", measurement.gains, self.options.decay)
-        self._add_pulls(measurement)
-        if measurement.clues is not None:
-            self._add("clues", measurement.clues)
+        self._add_directions(measurement)
+        if measurement.signal_statistics is not None:
+            self._add("signal_statistics", measurement.signal_statistics)
             self._add("samples", measurement.counts)
-        self._add("recent_gains", measurement.gains, self.options.decay**_RECENT)
-        self._add("recent_counts", measurement.counts, self.options.decay**_RECENT)
-        self._add("total_weights", self.weights)
-        self.state["debts"] = floors.add_to_debts(self.state["debts"], self._shortfalls(), self.weights)
-        self.state["previous_weights"] = self.outcome.weights
+        self._add("total_weights", self.weights if pooled_weights is None else pooled_weights)
+        self.state["previous_weights"] = self.outcome.weights if pooled_weights is None else pooled_weights
+        integrals = self.state["shortfall_integrals"]
+        self.state["shortfall_integrals"] = min_gains.integrate(integrals, self._shortfalls(), self.weights)
         self._negotiate()
 
     def correct_gains(self, held_out: np.ndarray) -> None:
@@ -110,100 +105,86 @@ class Negotiator(ABC):
         self._add("overstatement", np.nan_to_num(self.gains - held_out))
         self._negotiate()
 
-    def reorder(self, order: list[int]) -> None:
-        """Make stakeholder `order[i]` the i-th, before `restore`."""
-        self.entitlements, self.min_gains = self.entitlements[order], self.min_gains[order]
+    def state_dict(self) -> State:
+        return self.state
 
-    def restore(self, state: State) -> None:
-        """Continue from another negotiator's `state`."""
+    def load_state_dict(self, state: State) -> None:
         if any(state[name].shape != value.shape for name, value in self.state.items()):
-            raise ValueError(
-                "The checkpoint was trained with another `weighting`, and cannot be resumed with this one."
-            )
+            raise ValueError("The checkpoint has another `weighting`, and cannot be resumed with this one.")
         self.state = {name: state[name] for name in self.state}
         self._negotiate()
 
     @abstractmethod
-    def _add_pulls(self, measurement: Measurement) -> None:
-        """Add the measurement's pulls and counts."""
+    def _add_directions(self, measurement: Measurement) -> None:
+        """Add the measurement's directions and counts to the state."""
 
     def _add(self, name: str, value: np.ndarray, decay: float = 1) -> None:
         self.state[name] = decay * self.state[name] + value
 
-    @property
-    def _recent_gains(self) -> np.ndarray:
-        return ratio(self.state["recent_gains"], self.state["recent_counts"]) - self.state["overstatement"]
-
-    @property
-    def trusted_agreement(self) -> np.ndarray:
-        """G as it enters the game."""
-        return self.agreement
-
     def _shortfalls(self) -> np.ndarray:
-        return floors.shortfalls(self._recent_gains, self.min_gains, self.options.gain_floor)
+        return min_gains.shortfalls(self.gains, self.min_gains, self.options.gain_floor)
 
     def _negotiate(self) -> None:
         playing = ~self.null_players
         self.outcome = negotiate(
-            self.trusted_agreement * np.outer(playing, playing),
-            self._recent_gains,
+            self.agreement * np.outer(playing, playing),
+            self.gains,
             self.entitlements,
             previous_weights=self.state["previous_weights"],
-            damped=self._damped,
+            damped=self.damped,
             **self.options.negotiation_options(),
         )
-        self.multipliers = floors.multipliers(self.state["debts"] * ~np.isnan(self.min_gains), self._shortfalls())
-        self.weights = floors.enforce(self.outcome.weights, self.multipliers)
+        integrals = self.state["shortfall_integrals"] * ~np.isnan(self.min_gains)
+        self.multipliers = min_gains.multipliers(integrals, self._shortfalls())
+        self.weights = (self.outcome.weights + self.multipliers) / (1 + self.multipliers.sum())
 
 
 class GradientNegotiator(Negotiator):
-    """The pulls are sums of gradients, or of any fixed linear sketch of them, of length `width`.
+    """For DPO. The directions are sums of gradients, or of a fixed linear sketch of them, of length `width`.
 
-    There are two clues: a pair's gain, and how well the stakeholder's earlier labels predict its label.
+    There are two signal statistics: a pair's gain, and how well the stakeholder's earlier labels predict its label.
     """
 
-    _telling = 5.0
+    clear_z_score = 5.0
     # The agreement of gradients predicts how the gains respond, which that of rewards does only roughly.
-    _damped = True
+    damped = True
 
-    def __init__(self, entitlements: ArrayLike, width: int, min_gains: Any = None, **options: Any) -> None:
-        n = np.size(entitlements)
-        state = empty_gradient_sums(n, width) | {"clues": np.zeros((n, 2, 2))}
-        super().__init__(entitlements, min_gains, state, **options)
+    def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions, width: int) -> None:
+        n = len(stakeholders)
+        state = empty_gradient_sums(n, width) | {"signal_statistics": np.zeros((n, 2, 2))}
+        super().__init__(stakeholders, options, state)
 
     @property
     def agreement(self) -> np.ndarray:
-        return products_across_steps(self.state)
+        """Noise often takes a squared norm below 0, which must not cost a stakeholder its claim."""
+        products = products_across_steps(self.state)
+        noise = ratio(np.diag(self.state["same_step_gradients"]), self.state["counts"] ** 2)
+        return products + np.diag(np.maximum(-np.diag(products), 0) + _NOISE_COUNTED_AS_SIGNAL * noise)
 
-    @property
-    def trusted_agreement(self) -> np.ndarray:
-        """Noise often takes G_ii below 0, which must not cost a stakeholder its claim. It counts as independence."""
-        agreement, noise = self.agreement, ratio(np.diag(self.state["same_step_gradients"]), self.state["counts"] ** 2)
-        return agreement + np.diag(np.maximum(-np.diag(agreement), 0) + _DOUBT * noise)
-
-    def _add_pulls(self, measurement: Measurement) -> None:
-        self.state |= add_gradients(self.state, measurement.pulls, measurement.counts, self.options.decay)
+    def _add_directions(self, measurement: Measurement) -> None:
+        self.state |= add_gradients(self.state, measurement.directions, measurement.counts, self.options.decay)
 
 
 class RewardNegotiator(Negotiator):
-    """The pulls are each reply's standardised reward less its baseline, and G is their covariance.
+    """For PPO and GRPO. The directions are each reply's advantages, and the agreement is their covariance.
 
-    Stakeholder i's j-th clue is the product of its pull with j's, and its i-th is its gain.
+    A stakeholder's signal statistics are its gain, and the product of its advantage with each other stakeholder's.
     """
 
-    # Lower, since anyone with an opponent shows a signal at once.
-    _telling = 4.0
+    # Lower than in DPO, since anyone with an opponent shows a signal at once.
+    clear_z_score = 4.0
+    damped = False
 
-    def __init__(self, entitlements: ArrayLike, min_gains: Any = None, **options: Any) -> None:
-        n = np.size(entitlements)
-        state = {"products": np.zeros((n, n)), "replies": np.zeros((n, n)), "clues": np.zeros((n, 2, n))}
-        super().__init__(entitlements, min_gains, state, **options)
+    def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions) -> None:
+        n = len(stakeholders)
+        state = {"products": np.zeros((n, n)), "replies": np.zeros((n, n)), "signal_statistics": np.zeros((n, 2, n))}
+        super().__init__(stakeholders, options, state)
 
     @property
     def agreement(self) -> np.ndarray:
         return ratio(self.state["products"], self.state["replies"])
 
-    def _add_pulls(self, measurement: Measurement) -> None:
+    def _add_directions(self, measurement: Measurement) -> None:
         self._add("counts", measurement.counts, self.options.decay)
-        self._add("products", measurement.pulls @ measurement.pulls.T, self.options.decay)
-        self._add("replies", np.array(measurement.pulls.shape[1]), self.options.decay)
+        self._add("products", measurement.directions @ measurement.directions.T, self.options.decay)
+        self._add("replies", np.array(measurement.directions.shape[1]), self.options.decay)

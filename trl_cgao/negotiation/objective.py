@@ -1,30 +1,76 @@
-"""The convex problem whose solution is the weights: stay near the shares, be fair, and agree."""
+"""The convex problem whose solution is the weights: stay near the Shapley shares, and leave nobody behind."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import nnls
 
+if TYPE_CHECKING:
+    from .weightings.base import Standing
+
+# Added to the agreement's diagonal, so that the problem has one solution even among identical stakeholders.
+RIDGE = 0.02
+# Below this payoff the logarithm goes on as a parabola, so that a stakeholder who has lost has a finite cost.
 _LOG_KNEE = 0.25
+# No weight falls below this part of its Shapley share.
 _LEAST_PART_OF_SHARE = 0.1
 _MAX_NEWTON_STEPS = 100
 
 
+def best_weights(standing: "Standing", gains: np.ndarray, claims: np.ndarray) -> np.ndarray:
+    """The weights that minimise the `Objective`. A stakeholder without a signal keeps its entitlement.
+
+    Args:
+        gains: (n,) the payoffs before the step.
+        claims: (n,) how much each stakeholder's log payoff counts.
+    """
+    active, entitlements = standing.has_signal, standing.entitlements
+    if active.sum() < 2:
+        return entitlements
+    agreement = standing.agreement[np.ix_(active, active)] + RIDGE * np.eye(active.sum())
+    total = entitlements[active].sum()
+    shares, claims = standing.shares[active] / total, claims[active] / total
+    objective = Objective(agreement, gains[active], shares, claims, standing.lookahead)
+    weights = redistribute(entitlements, active, objective.minimize())
+    # The response that is predicted for a signal below the ridge is mostly the ridge's own.
+    return _fade_to_entitlements(weights, entitlements, np.minimum(np.diag(standing.agreement) / RIDGE, 1))
+
+
+def redistribute(entitlements: np.ndarray, active: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Divide the `active` stakeholders' entitlements in proportion to their `values`. The others keep their own."""
+    result, positive = entitlements.copy(), np.maximum(values, 0)
+    if positive.any():
+        result[active] = entitlements[active].sum() * positive / positive.sum()
+    return result
+
+
+def _fade_to_entitlements(weights: np.ndarray, entitlements: np.ndarray, signal: np.ndarray) -> np.ndarray:
+    """Move weights towards the entitlements as `signal` falls from 1 to 0. Those with a full signal take the rest."""
+    faded, full = entitlements + signal * (weights - entitlements), signal == 1
+    if (rest := 1 - faded[~full].sum()) > 0 and faded[full].any():
+        faded[full] *= rest / faded[full].sum()
+    return faded
+
+
 def log_loss(payoffs: np.ndarray, claims: np.ndarray) -> float:
-    """−Σ claims_i·log p_i. It never asks anyone to gain less, and above the knee no unit of gain matters to it."""
+    """−Σ claims·log(payoffs). It never asks anyone to gain less, and above the knee it ignores the units of gains."""
     return float(-claims @ _soft_log(payoffs)[0])
 
 
 @dataclass(frozen=True)
 class Objective:
-    """(η/2)·(c − s)ᵀ Γ (c − s) − Σ claims_i·log p_i, with the payoffs p = u + η·Γc."""
+    """The squared distance of the weights from the shares, plus the `log_loss` of the payoffs after one more step.
 
-    agreement: np.ndarray  # Γ, positive definite
-    gains: np.ndarray  # u
-    shares: np.ndarray  # s
-    claims: np.ndarray  # δ·w from the fairness loss, plus γ·ν from the consensus loss
-    lookahead: float  # η
+    The distance is measured by `agreement`, which must be positive definite. docs/method.md has the formula.
+    """
+
+    agreement: np.ndarray
+    gains: np.ndarray
+    shares: np.ndarray
+    claims: np.ndarray
+    lookahead: float
 
     def payoffs(self, weights: np.ndarray) -> np.ndarray:
         return self.gains + self.lookahead * self.agreement @ weights
@@ -34,9 +80,9 @@ class Objective:
         return self.lookahead / 2 * float(away @ self.agreement @ away) + log_loss(self.payoffs(weights), self.claims)
 
     def minimize(self) -> np.ndarray:
-        """The best c ≥ 0.1·s, not normalised, by damped Newton steps.
+        """The best weights, not normalised, by damped Newton steps.
 
-        Γ is badly conditioned when stakeholders are close allies, and quasi-Newton methods then stop early.
+        The agreement is badly conditioned among close allies, and quasi-Newton methods then stop early.
         """
         weights = self.shares
         for _ in range(_MAX_NEWTON_STEPS):
@@ -61,7 +107,7 @@ class Objective:
 
 
 def _soft_log(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """log x and its two derivatives. Below the knee it goes on as its quadratic, so that losses have a finite cost."""
+    """log x, continued as a parabola below the knee, and its first two derivatives."""
     above = np.maximum(x, _LOG_KNEE)
     below = (x - above) / above
     return np.log(above) + below - below**2 / 2, (1 - below) / above, -1 / above**2

@@ -1,44 +1,79 @@
-"""The options of the negotiation, shared by `negotiate` and every trainer's config."""
+"""The options of the negotiation, which `negotiate` and the configs of DPO, PPO and GRPO share."""
 
 import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ..checks import check_choice, check_range, option
+from ..checks import check_range, option
+from .weightings import WEIGHTINGS
+from .weightings.base import Weighting
 
-WEIGHTINGS = ("cgao", "fixed", "nash", "worst_group")
 _ABOVE_ZERO = ("lookahead", "gain_floor", "decay")
 _AT_MOST_ONE = ("voting_weight", "decay")
 
 
 @dataclass
 class NegotiationOptions:
-    """How stakeholders' weights are chosen. The symbols are those of docs/method.md."""
+    """How the stakeholders' weights are chosen. Each field's `help` says what it does."""
 
+    # It may also be a `Weighting`. The command-line parser would not understand that annotation.
     weighting: str = option(
         "cgao",
-        "`cgao`: Shapley shares, moved by the fairness and consensus losses. `fixed`: the entitlements. "
-        "`nash`: Nash bargaining over the step. `worst_group`: exponentiated reweighting towards the worst off.",
-        choices=WEIGHTINGS,
+        "The rule that chooses the weights. `cgao` moves them towards whoever is behind. `pooled` is stock TRL: every "
+        "row counts alike, and rewards are left raw. `fixed` uses the entitlements. `nash` bargains over each step, "
+        "whatever the gains so far. `worst_group` keeps raising the weight of the worst off.",
+        choices=tuple(WEIGHTINGS),
     )
-    fairness_weight: float = option(1.0, "δ: the strength of the fairness loss.")
-    consensus_weight: float = option(5.0, "γ: the strength of the consensus loss.")
-    conflict_weight: float = option(1.0, "λ: what a coalition pays for harming its own members.")
-    voting_weight: float = option(0.0, "The part of each share that comes from Banzhaf values.")
-    lookahead: float = option(0.02, "η: how much the next step counts beside the gains so far.")
-    gain_floor: float = option(0.05, "Gains much smaller than this count as equal.")
-    decay: float = option(0.9, "ρ: what the running averages keep at each step.")
-    worst_group_rate: float = option(0.1, "The step size of `worst_group` weighting.")
+    fairness_weight: float = option(
+        1.0, "The strength of the fairness loss. Raise it to give more weight to each stakeholder who has gained less."
+    )
+    consensus_weight: float = option(
+        5.0,
+        "The strength of the consensus loss, in which allies count as one. Raise it to give a lone dissenter more, "
+        "and a majority less.",
+    )
+    conflict_weight: float = option(
+        1.0,
+        "What a coalition's value loses when its step harms its own members. Raise it to keep opponents in separate "
+        "coalitions. It changes the reported game, and hardly ever the weights.",
+    )
+    voting_weight: float = option(
+        0.0, "Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf (voting power) values."
+    )
+    lookahead: float = option(
+        0.02,
+        "How much the next step is expected to change the gains. Raise it for steadier weights, which make up for an "
+        "earlier loss more slowly.",
+    )
+    gain_floor: float = option(
+        0.05, "Gains much smaller than this count as equal. Raise it to make the weights react less to small gains."
+    )
+    decay: float = option(
+        0.9,
+        "The part of the running means of gains and agreement that each update keeps. Raise it for steadier weights, "
+        "which react later.",
+    )
+    worst_group_rate: float = option(
+        0.1, "The step size of `worst_group`. Raise it to move weight to the worst off faster, with wider swings."
+    )
 
-    def __post_init__(self) -> None:
-        check_choice("weighting", self.weighting, WEIGHTINGS)
+    def check_negotiation_options(self) -> None:
+        if not isinstance(self.weighting, Weighting) and self.weighting not in list(WEIGHTINGS):
+            raise ValueError(
+                f"`weighting` must be one of {list(WEIGHTINGS)} or an instance of `Weighting`, got {self.weighting!r}."
+            )
         for name in (entry.name for entry in fields(NegotiationOptions) if entry.type is float):
             highest = 1 if name in _AT_MOST_ONE else math.inf
             check_range(name, getattr(self, name), highest=highest, above=name in _ABOVE_ZERO)
 
     @property
-    def needs_agreement(self) -> bool:
-        return self.weighting in ("cgao", "nash")
+    def weighting_rule(self) -> Weighting:
+        return self.weighting if isinstance(self.weighting, Weighting) else WEIGHTINGS[self.weighting]
+
+    @property
+    def weighting_name(self) -> str:
+        """What saved files call the weighting."""
+        return type(self.weighting).__name__ if isinstance(self.weighting, Weighting) else self.weighting
 
     def negotiation_options(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(NegotiationOptions)}

@@ -1,4 +1,4 @@
-"""Who stands in the way of a step from which everyone gains alike."""
+"""Bargaining powers: how much each stakeholder stands in the way of a step from which all gain alike."""
 
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ class Bargain(NamedTuple):
     """What `bargain` finds.
 
     Attributes:
-        powers: ν, summing to 1: the powers under which Nash's bargain is this one. Allies split one power, and whoever
+        powers: The powers, summing to 1, under which Nash's bargain is this one. Allies split one power, and whoever
             gains enough from the others' step has none.
-        tension: How many times as long a step must be, squared, for the same worst share as among independent ones.
+        tension: How much harder it is to serve everyone than if they were independent, as a ratio of squared step
+            lengths. It is 10 for two stakeholders at a cosine of −0.9.
     """
 
     powers: np.ndarray
@@ -23,11 +24,11 @@ class Bargain(NamedTuple):
 def bargain(agreement: np.ndarray, entitlements: np.ndarray) -> Bargain:
     """The bargain of Kalai and Smorodinsky (1975), from the duals of its problem.
 
-    In it the smallest gain is as large as it can be, each counted as a part of what its owner could gain alone, and
-    over its entitlement.
+    It makes the worst normalised gain, over its owner's entitlement, as large as it can be. A normalised gain is a
+    stakeholder's gain divided by what it would gain if the step were for it alone.
 
     Args:
-        agreement: Γ, positive definite.
+        agreement: (n, n), positive definite.
     """
     lengths = np.sqrt(np.diag(agreement))
     root = cholesky(agreement / np.outer(lengths, lengths))

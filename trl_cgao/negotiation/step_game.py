@@ -16,14 +16,14 @@ class StepGame(Game):
     v(S) is the sum of those gains, less λ times the sum of the losses among them.
 
     Args:
-        agreement: G, (n, n), positive semi-definite.
-        entitlements: w, (n,), summing to at most 1.
-        conflict_weight: λ.
+        agreement: G in the formula, (n, n), positive semi-definite.
+        entitlements: w in the formula, (n,), summing to at most 1.
+        conflict_weight: λ, what a coalition pays for each unit that its own members lose.
     """
 
     def __init__(self, agreement: np.ndarray, entitlements: np.ndarray, conflict_weight: float) -> None:
         self._agreement, self._entitlements, self._conflict_weight = agreement, entitlements, conflict_weight
-        self._pull = agreement * np.outer(entitlements, entitlements)
+        self._weighted_agreement = agreement * np.outer(entitlements, entitlements)
         super().__init__(len(entitlements), self._values)
 
     def subgame(self, players: Collection[int]) -> "StepGame":
@@ -43,10 +43,10 @@ class StepGame(Game):
 
     def _values(self, members: np.ndarray) -> np.ndarray:
         inside = members.astype(float)
-        m = inside @ self._pull
+        m = inside @ self._weighted_agreement
         q = np.vecdot(m, inside)
         # Exact opposites cancel only up to rounding error, and the division would blow that up.
-        moves = q > 1e-12 * (inside @ np.diag(self._pull))
+        moves = q > 1e-12 * (inside @ np.diag(self._weighted_agreement))
         step = np.sqrt(np.divide(inside @ self._entitlements, q, out=np.zeros_like(q), where=moves))
         return step * (q + self._conflict_weight * np.vecdot(np.minimum(m, 0, out=m), inside))
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..negotiation import Measurement, sum_clues
+from ..negotiation.negotiator import Measurement
+from ..negotiation.random_labels import sum_statistics
 
 # The mean of this many replies is known to about a sixth of a standard deviation.
-_SETTLED = 32
+_ENOUGH_REPLIES = 32
 # No reply's gain lies further than this from the median gain, nor a rollout's median this far beyond the earlier ones'.
 _MOST_DEVIATIONS = 10
 
@@ -23,7 +24,7 @@ class ReferenceRewards:
         self._prompts: dict[int, np.ndarray] = {}
         # Over all prompts: scores, their sum, degrees of freedom and squared deviations.
         self._totals = np.zeros((4, n))
-        self._stand_in_scales = np.zeros(n)
+        self._fallback_scales = np.zeros(n)
 
     @property
     def samples(self) -> int:
@@ -37,10 +38,11 @@ class ReferenceRewards:
     def scales(self) -> np.ndarray:
         """The standard deviations. Where the reference never varied, the first spread that the policy showed."""
         own = np.sqrt(self._totals[3] / np.maximum(self._totals[2], 1))
-        return np.where(own > 0, own, np.where(self._stand_in_scales > 0, self._stand_in_scales, 1.0))
+        return np.where(own > 0, own, np.where(self._fallback_scales > 0, self._fallback_scales, 1.0))
 
-    def unsettled(self, keys: Iterable[int]) -> list[int]:
-        return [key for key in keys if key not in self._prompts or self._prompts[key][0, 0] < _SETTLED]
+    def needing_samples(self, keys: Iterable[int]) -> list[int]:
+        """Those prompts whose mean rewards are not yet well known."""
+        return [key for key in keys if key not in self._prompts or self._prompts[key][0, 0] < _ENOUGH_REPLIES]
 
     def add(self, keys: Sequence[int], rewards: np.ndarray) -> None:
         """Take in the reference's rewards, one reply for each key, by Welford's method."""
@@ -67,9 +69,9 @@ class ReferenceRewards:
         Args:
             gains_so_far: (n,) for a rollout, in which all replies can fail together, as on one hard prompt.
         """
-        advances = np.ma.masked_invalid(rewards - self.means(keys))
-        median = np.ma.median(advances, axis=0)
-        units = np.maximum(self.scales, np.abs(advances - median).max(axis=0).filled(0) / _MOST_DEVIATIONS)
+        differences = np.ma.masked_invalid(rewards - self.means(keys))
+        median = np.ma.median(differences, axis=0)
+        units = np.maximum(self.scales, np.abs(differences - median).max(axis=0).filled(0) / _MOST_DEVIATIONS)
         if gains_so_far is None:
             return units
         return np.maximum(units, np.abs(median).filled(0) / (np.abs(gains_so_far) + _MOST_DEVIATIONS))
@@ -79,7 +81,7 @@ class ReferenceRewards:
         means = self.means(keys)
         around = np.ma.masked_invalid(rewards - np.where(np.isnan(means), _mean(rewards, axis=0), means))
         spread = np.sqrt((around**2).mean(axis=0).filled(0))
-        self._stand_in_scales = np.where(self._stand_in_scales > 0, self._stand_in_scales, spread)
+        self._fallback_scales = np.where(self._fallback_scales > 0, self._fallback_scales, spread)
 
     def measure(
         self,
@@ -89,7 +91,7 @@ class ReferenceRewards:
         earlier: np.ndarray,
         units: np.ndarray | None = None,
     ) -> Measurement:
-        """The policy's gains, pulls and clues.
+        """The policy's gains, its advantages as directions, and the statistics that show a random reward.
 
         Args:
             keys: The prompt of each reply, in runs of `group_size`.
@@ -98,43 +100,35 @@ class ReferenceRewards:
         """
         units = self.units(keys, rewards) if units is None else units
         gains = (rewards - self.means(keys)) / units
-        # Subtracting one member first leaves exact zeros, not rounding error, where all rewards are equal.
         if group_size == 1:
             # A lone reply has no group, so its baseline is the reference's mean plus the rollout's mean gain.
             grouped = without_offsets(gains, len(gains))[None]
         else:
             grouped = without_offsets(rewards, group_size).reshape(-1, group_size, gains.shape[1]) / units
-        pulls = np.nan_to_num(grouped - _mean(grouped, axis=1)).reshape(gains.shape)
+        advantages = np.nan_to_num(grouped - _mean(grouped, axis=1)).reshape(gains.shape)
         counts = (~np.isnan(gains)).sum(axis=0)
-        clues = sum_clues(np.where(np.eye(len(counts), dtype=bool), gains[:, None], pulls[:, None] * pulls[..., None]))
-        # Samples are not independent: a group's pulls sum to 0, and all gains share the error of the reference's means.
+        is_own = np.eye(len(counts), dtype=bool)
+        sums = sum_statistics(np.where(is_own, gains[:, None], advantages[:, None] * advantages[..., None]))
+        # Samples are not independent: a group's advantages sum to 0, and all gains have the reference's error.
         shared_error = (2 * earlier + counts) / np.maximum(self._totals[0], 1)
-        clues[:, 1] *= np.where(np.eye(len(counts), dtype=bool), 1 + shared_error, 1 + 1 / max(1, grouped.shape[1] - 1))
-        return Measurement(counts, np.nansum(gains, axis=0), pulls.T, clues)
+        sums[:, 1] *= np.where(is_own, 1 + shared_error, 1 + 1 / max(1, grouped.shape[1] - 1))
+        return Measurement(counts, np.nansum(gains, axis=0), advantages.T, sums)
 
-    def state(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, np.ndarray]:
         return {
             "keys": np.array(list(self._prompts), dtype=np.int64),
             "prompts": np.array(list(self._prompts.values())).reshape(-1, *self._totals.shape),
             "totals": self._totals,
-            "stand_in_scales": self._stand_in_scales,
+            "stand_in_scales": self._fallback_scales,
         }
 
-    def restore(self, state: dict[str, np.ndarray]) -> None:
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
         self._prompts = dict(zip(state["keys"].tolist(), state["prompts"], strict=True))
-        self._totals, self._stand_in_scales = state["totals"], state["stand_in_scales"]
-
-
-def fill_missing(rewards: np.ndarray, group_size: int, centres: np.ndarray) -> np.ndarray:
-    """Give a missing reward its group's mean, so that it neither wins nor loses. Wholly unscored rows stay NaN."""
-    grouped = rewards.reshape(-1, group_size, rewards.shape[1])
-    neutral = _mean(grouped, axis=1)
-    filled = np.where(np.isnan(grouped), np.where(np.isnan(neutral), centres, neutral), grouped).reshape(rewards.shape)
-    return np.where(np.isnan(rewards).all(axis=1, keepdims=True), np.nan, filled)
+        self._totals, self._fallback_scales = state["totals"], state["stand_in_scales"]
 
 
 def without_offsets(rewards: np.ndarray, group_size: int) -> np.ndarray:
-    """Each reward less its highest in the group, so that float32 keeps their differences however large they are."""
+    """Each reward less its highest in the group, which leaves exact zeros where a group's rewards are equal."""
     grouped = rewards.reshape(-1, group_size, rewards.shape[1])
     return (grouped - np.fmax.reduce(grouped, axis=1, keepdims=True)).reshape(rewards.shape)
 

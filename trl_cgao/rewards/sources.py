@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+import numpy as np
 from peft import PeftConfig
 from torch import Tensor, nn
 from trl.trainer.utils import get_callable_name
@@ -93,6 +94,13 @@ class RewardSources:
                 )
                 self._loaded[source] = source.load(self._loading | {"dtype": "float32"})
                 self._move(self._loaded[source].model)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {name: median.calibration for name, median in self.medians.items()}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        for name, median in self.medians.items():
+            median.calibration[:] = state[name]
 
     def _move(self, model: Any) -> None:
         if not (getattr(model, "hf_device_map", None) or _is_quantized(model)):

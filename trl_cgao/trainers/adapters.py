@@ -1,20 +1,19 @@
-"""Starting from a saved adapter, and refusing one whose training could not be measured, saved or resumed."""
+"""Keeping the adapter that training starts from, and refusing one that could not be measured, saved or resumed."""
 
 import copy
-import os
 import re
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model
-from peft import PeftConfig
+from peft import LoraConfig, PeftConfig
 
 from ..checks import InputError
-from ..forward import is_adapter, load_language_model, load_tokenizer
-from ..forward.loading import file_options
+from ..forward import is_adapter
 
+# These move a part of the base model's weights into the adapter, so the base alone is no longer the starting model.
+_SPLITTING_INITIALISATIONS = ("pissa", "olora")
 # These change the base model's weights in a way that loading the adapter does not repeat.
 _UNREPEATABLE_INITIALISATIONS = ("pissa_niter", "corda", "astra", "loftq", "lora_ga")
 # PEFT puts an adapter's name into those of its weights, except for the prompts of Llama-Adapter.
@@ -22,46 +21,34 @@ _IN_THE_ADAPTER = re.compile(r"[._]default\b|\.adaption_")
 _NO_BEARING_ON_THE_WEIGHTS = ("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
 
 
-class StartingPoint(NamedTuple):
-    """What to give TRL's trainer, and the name under which the model is saved, if it was given by name."""
-
-    model: Any
-    processing_class: Any
-    args: Any
-    name: str | None
-
-
-def loading_options(args: Any) -> dict[str, Any]:
-    """The arguments of `from_pretrained` with which TRL loads a model that is given by name."""
-    return {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
-
-
-def starting_point(
-    model: Any, processing_class: Any, args: Any, trl_kwargs: dict[str, Any], load: Callable = load_language_model
-) -> StartingPoint:
-    """TRL loads only whole models by name, so an adapter is loaded here, to be trained further.
+def keep_starting_adapter(model: Any, may_be_trained: bool) -> None:
+    """Freeze a copy of the adapter under the name `ref`, unless switching it off gives the starting model.
 
     Args:
-        trl_kwargs: The trainer's other arguments. They lose `quantization_config` once it has been applied.
+        may_be_trained: Whether the model came with its adapter, instead of getting a new one from the trainer.
     """
-    if not isinstance(model, str | os.PathLike):
-        return StartingPoint(model, processing_class, args, None)
-    name, loading = os.fspath(model), loading_options(args)
-    if not is_adapter(name, **loading):
-        if loading.get("subfolder"):
-            raise InputError("A saved run cannot name its model's `subfolder`. Give the subfolder's own path instead.")
-        return StartingPoint(name, processing_class, args, name)
-    if trl_kwargs.get("peft_config") is not None:
-        raise InputError(f"{name} is an adapter, which is trained further as it is. Leave out `peft_config`.")
-    if PeftConfig.from_pretrained(name, **file_options(loading)).is_prompt_learning:
-        raise InputError(f"{name} is a learned prompt, which PEFT cannot train further.")
-    if quantization := trl_kwargs.pop("quantization_config", None):
-        loading = {"quantization_config": quantization, "device_map": {"": args.device}} | loading
-    model = load(name, is_trainable=True, **{"dtype": "float32"} | loading)
-    # TRL would warn that they go unused.
-    args = copy.copy(args)
-    args.model_init_kwargs = None
-    return StartingPoint(model, processing_class or load_tokenizer(name, **loading), args, name)
+    adapter = copy.copy(model.peft_config.get("default"))
+    if "ref" in model.peft_config or adapter is None:
+        return
+    weights = {name: weight for name, weight in model.named_parameters() if "default" in name.split(".")}
+    # LoRA adds the product of two matrices, of which one starts at 0.
+    changes_model = any(
+        weight.any() if re.search("lora_(B|embedding_A)", name) else not re.search("lora_(A|embedding_B)", name)
+        for name, weight in weights.items()
+    )
+    if not (changes_model and (may_be_trained or splits_base_weights(adapter))):
+        return
+    if isinstance(adapter, LoraConfig):
+        adapter.init_lora_weights = True
+    # The copy's random start is written over, and must not change the replies that a seed gives.
+    with torch.random.fork_rng([model.device] * (model.device.type != "cpu"), device_type=model.device.type):
+        model.add_adapter("ref", adapter)
+    for name, weight in weights.items():
+        model.get_parameter(re.sub(r"\.default\b", ".ref", name)).data.copy_(weight.data)
+
+
+def splits_base_weights(adapter: Any) -> bool:
+    return str(getattr(adapter, "init_lora_weights", "")).lower() in _SPLITTING_INITIALISATIONS
 
 
 def check_adapter(model: Any, is_own_reference: bool) -> None:
@@ -70,8 +57,6 @@ def check_adapter(model: Any, is_own_reference: bool) -> None:
     Args:
         is_own_reference: Whether the reference policy is this model with its adapter switched off.
     """
-    if not is_peft_model(model):
-        return
     if model.active_adapters != ["default"]:
         raise InputError(f"The adapter that is trained must be named 'default', got {model.active_adapters}.")
     adapter = model.peft_config["default"]
@@ -85,6 +70,8 @@ def check_adapter(model: Any, is_own_reference: bool) -> None:
             f"`init_lora_weights={start!r}` changes the base model in a way that loading the adapter does not repeat. "
             "Use `pissa` or `olora`, or save the changed base model and the adapter first, as PEFT's guides show."
         )
+    if splits_base_weights(model.peft_config.get("ref")):
+        raise InputError(f"Continuing a {start} adapter needs TRL 1.21. Earlier ones change the base model again.")
     if "ref" in model.peft_config and getattr(adapter, "layer_replication", None):
         raise InputError(
             "An adapter with `layer_replication` cannot be its own reference. Merge it into its base first."

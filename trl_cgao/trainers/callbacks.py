@@ -1,7 +1,6 @@
-"""What all our trainers add around the optimizer's step."""
+"""What our trainers add around the optimizer's step and around evaluations."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
-from ..negotiation.running_mean import add_gradients, empty_gradient_sums, products_across_steps, ratio
+from ..negotiation.running_mean import State, add_gradients, empty_gradient_sums, products_across_steps, ratio
 
 # The key of a log entry that names the settings after whose change earlier evaluations no longer count.
 NEW_MEASURE = "changed_settings"
@@ -19,23 +18,38 @@ _NOISE_COORDINATES = 1 << 15
 _NOISE_DECAY = 0.95
 
 
+def optional_callbacks(trainer: Any) -> list[TrainerCallback]:
+    """Those that the `SharedOptions` ask for."""
+    args, callbacks = trainer.args, [trainer.gradient_noise]
+    if args.l1_penalty or args.l2_penalty:
+        if trainer.is_deepspeed_enabled:
+            raise ValueError("DeepSpeed would undo `l1_penalty` and `l2_penalty` from its own copy of the weights.")
+        if not _lora_matrices(trainer.model):
+            raise ValueError("`l1_penalty` and `l2_penalty` shrink a LoRA adapter, and the model trains none.")
+        callbacks.append(ProximalStep())
+    if args.early_stopping_patience is not None:
+        if isinstance(trainer.eval_dataset, dict) and args.metric_for_best_model == "cgao/welfare":
+            example = f"{next(iter(trainer.eval_dataset))}_cgao/welfare"
+            raise ValueError(f"With several evaluation sets, choose a `metric_for_best_model` such as {example!r}.")
+        callbacks.append(EarlyStopping(trainer))
+    return callbacks
+
+
 class EarlyStopping(TrainerCallback):
-    """Unlike transformers' own, it counts from the logs, so that a resumed run stops where an unbroken one does.
+    """Unlike transformers' own, it counts from the logs, so that a resumed run stops where an unbroken one does."""
 
-    Args:
-        may_stop: Asked once patience has run out.
-    """
-
-    def __init__(self, may_stop: Callable[[], bool]) -> None:
-        self._may_stop = may_stop
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if is_out_of_patience(args, state) and self._may_stop():
+        if is_out_of_patience(args, state) and not (
+            args.early_stopping_requires_core and self._trainer.negotiator.outcome.objection
+        ):
             control.should_training_stop = True
 
 
 def is_out_of_patience(args: Any, state: Any) -> bool:
-    if args.early_stopping_patience is None:
+    if getattr(args, "early_stopping_patience", None) is None:
         return False
     key = "eval_" + args.metric_for_best_model.removeprefix("eval_")
     best, waited = -math.inf, 0
@@ -59,11 +73,7 @@ class FiniteGradients(TrainerCallback):
 
 
 class ProximalStep(TrainerCallback):
-    """The proximal operator of l1·‖θ‖₁ + l2·‖θ‖²/2 on LoRA's matrices, after each step of the optimizer."""
-
-    def __init__(self, model: nn.Module) -> None:
-        if not _lora_matrices(model):
-            raise ValueError("`l1_penalty` and `l2_penalty` shrink a LoRA adapter, and the model trains none.")
+    """Shrinks LoRA's matrices after each optimizer step, by the proximal operator of the L1 and L2 penalties."""
 
     @torch.no_grad()
     def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **kwargs: Any) -> None:
@@ -76,15 +86,16 @@ class ProximalStep(TrainerCallback):
 
 
 class GradientNoise(TrainerCallback):
-    """Compares the noise in the gradients that the optimizer gets with their mean, on a fixed sample of coordinates.
+    """Compares the noise in the gradients that the optimizer gets with their mean, on a sample of coordinates."""
 
-    Args:
-        is_fresh: Whether a step's batch is independent of the earlier ones.
-    """
-
-    def __init__(self, is_fresh: Callable[[], bool]) -> None:
-        self._is_fresh = is_fresh
+    def __init__(self) -> None:
         self.sums = empty_gradient_sums(1, _NOISE_COORDINATES)
+
+    def state_dict(self) -> State:
+        return self.sums
+
+    def load_state_dict(self, state: State) -> None:
+        self.sums = state
 
     @property
     def noise_to_signal(self) -> float | None:
@@ -95,7 +106,11 @@ class GradientNoise(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         gradients = [_local(weight.grad).flatten() for weight in model.parameters() if weight.grad is not None]
-        if not gradients or not self._is_fresh():
+        # A second pass over one rollout is not independent of the first.
+        is_repeat = (
+            hasattr(args, "num_iterations") and _micro_batches_into_rollout(args, state) >= args.steps_per_generation
+        )
+        if not gradients or is_repeat:
             return
         # An odd stride visits all columns of matrices whose width is a power of 2.
         stride = math.ceil(sum(map(len, gradients)) / _NOISE_COORDINATES) | 1
@@ -103,6 +118,26 @@ class GradientNoise(TrainerCallback):
         padded = nn.functional.pad(sample, (0, _NOISE_COORDINATES - len(sample))).cpu().double().numpy()
         if np.isfinite(padded).all():
             self.sums = add_gradients(self.sums, padded[None], np.ones(1), _NOISE_DECAY)
+
+
+class SaveBetweenRollouts(TrainerCallback):
+    """A checkpoint does not hold the rollout in use, so one that falls due in the middle of it waits for its end."""
+
+    is_waiting = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        is_between = _micro_batches_into_rollout(args, state) == 0 or control.should_training_stop
+        # Under `best`, it is an evaluation that brings a checkpoint.
+        trigger = "should_evaluate" if args.save_strategy == "best" else "should_save"
+        is_due = self.is_waiting or getattr(control, trigger)
+        self.is_waiting = is_due and not is_between
+        setattr(control, trigger, is_due and is_between)
+        if args.load_best_model_at_end and is_due:
+            control.should_evaluate = is_between
+
+
+def _micro_batches_into_rollout(args: Any, state: Any) -> int:
+    return state.global_step * args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations)
 
 
 def _lora_matrices(model: nn.Module) -> list[Tensor]:

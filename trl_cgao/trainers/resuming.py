@@ -1,109 +1,98 @@
-"""Our own state in a checkpoint."""
+"""Going on from a checkpoint with all its weights, under this run's settings. A change that cannot apply is refused."""
 
-import copy
 import json
-import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerState
 
+from ..checkpoints import LAST_FILE
 from ..checks import InputError
-from ..names import clean_name
-from ..records import check_version, run_of
-from ..stakeholder import Stakeholder
-from .careful import CarefulTrainer
-
-logger = logging.getLogger(__name__)
-
-STATE_FILE = "cgao_state.safetensors"
-STATE_VERSION = 2
-# A version 1 state lacks these sums, which then start from 0.
-_SINCE_VERSION_2 = ("samples", "clues", "debts", "recent_gains", "recent_counts", "tastes", "noise", "known_pairs")
+from ..forward.loading import check_none_missing, load_whole
+from ..records import run_of
+from .adapters import check_same_adapter
+from .callbacks import NEW_MEASURE, is_out_of_patience
+from .settings import BASE_WEIGHT, DECIDE_THE_METRICS, OPTIMIZER_OPTIONS, changed_settings
 
 
-class ResumingTrainer(CarefulTrainer):
-    """A part of `StakeholderTrainer`."""
+def check_changes(trainer: Any, checkpoint: str) -> list[str]:
+    """The names of the settings that differ from the checkpoint's. Refuses one whose change would have no effect."""
+    check_same_adapter(trainer.model, checkpoint)
+    changed = [*_changes_in_record(trainer, checkpoint), *changed_settings(trainer.all_settings(), checkpoint)]
+    if any(name.startswith(BASE_WEIGHT) for name in changed):
+        raise InputError(f"{checkpoint} was trained from another model than {trainer.model.config.name_or_path}.")
+    # An optimizer that exists already has its own learning rate.
+    unchangeable = [*OPTIMIZER_OPTIONS, *["learning_rate"] * (trainer.optimizer is not None)]
+    if refused := [name for name in changed if name in unchangeable]:
+        raise InputError(f"`{refused[0]}` cannot change on resuming, since the optimizer goes on as it was.")
+    args, state = trainer.args, TrainerState.load_from_json(Path(checkpoint, LAST_FILE))
+    max_steps = trainer.set_initial_training_values(args, trainer.get_train_dataloader())[-1]
+    has_other_length = max_steps != state.max_steps and not args.auto_find_batch_size
+    if (changed or has_other_length) and _is_over(state, args, max_steps):
+        raise InputError(
+            f"{checkpoint} has taken {state.global_step} steps and this run has none left, so the change of "
+            f"{', '.join(dict.fromkeys(changed)) or 'max_steps'} would have no effect. Raise `max_steps` or "
+            "`num_train_epochs` to train further, or start afresh in another `output_dir`."
+        )
+    return list(dict.fromkeys(changed))
 
-    stakeholders: list[Stakeholder]
 
-    def _resumable_state(self) -> dict[str, np.ndarray]:
-        """What a checkpoint needs beyond the model and the optimizer."""
-        raise NotImplementedError
+def continue_state(state: TrainerState, args: Any, max_steps: int, changed: list[str]) -> bool:
+    """Fit a checkpoint's `state` to this run. Returns whether any step is left."""
+    # How often to log, evaluate and save would otherwise be the checkpoint's.
+    state.compute_steps(args, max_steps)
+    if _is_over(state, args, max_steps):
+        return False
+    if new_measure := [name for name in changed if name in DECIDE_THE_METRICS]:
+        # The best checkpoint so far was the best by another measure.
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        state.log_history.append({"step": state.global_step, NEW_MEASURE: new_measure})
+    return True
 
-    def _resume(self, state: dict[str, np.ndarray]) -> None:
-        """Continue from a `_resumable_state`."""
-        raise NotImplementedError
 
-    def _reorder(self, order: list[int]) -> None:
-        """Make stakeholder `order[i]` the i-th, in all that `_resume` and the checkpoint's weights do not replace."""
-        self.stakeholders = [self.stakeholders[i] for i in order]
+@contextmanager
+def keeping_learning_rate(scheduler: Any, checkpoint: str, changed: list[str]) -> Iterator[None]:
+    """Around the loading of a scheduler, which would go on at the checkpoint's learning rate instead of this run's."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)
+    if not isinstance(scheduler, LambdaLR):
+        if "learning_rate" in changed:
+            raise InputError(f"With this kind of scheduler, `learning_rate` must stay as it was in {checkpoint}.")
+        yield
+        return
+    rates = list(scheduler.base_lrs)
+    yield
+    scheduler.base_lrs, groups = rates, scheduler.optimizer.param_groups
+    for group, rate, schedule in zip(groups, rates, scheduler.lr_lambdas, strict=True):
+        group["initial_lr"], group["lr"] = rate, rate * schedule(scheduler.last_epoch)
+    scheduler.load_state_dict(scheduler.state_dict() | {"_last_lr": [group["lr"] for group in groups]})
 
-    def follow_checkpoint(self, checkpoint: str) -> None:
-        """Take on its order of stakeholders, which heads and optimizer state have too. Refuses another kind of run."""
-        if saved := self._saved_state(checkpoint):
-            self._reorder([self.stakeholder_names.index(name) for name in saved[1]])
-        super().follow_checkpoint(checkpoint)
 
-    def _changes_since(self, checkpoint: str) -> list[str]:
-        saved, own = run_of(checkpoint) or {}, json.loads(json.dumps(self.record(), default=float))
-        changed = [key for key in ("entitlements", "min_gains") if key in saved and saved[key] != own[key]]
-        changed += [
-            name for name, value in saved.get("options", {}).items() if own["options"].get(name, value) != value
-        ]
-        return list(dict.fromkeys(changed + super()._changes_since(checkpoint)))
+def load_renamed_weights(model: Any, checkpoint: str) -> None:
+    """Some whole models, such as Pythia and Mixtral, are saved under names that only `from_pretrained` reads back."""
+    files = Path(checkpoint).glob("model*.safetensors")
+    saved_names = set().union(*(safe_open(file, "pt").keys() for file in files))
+    if saved_names and not saved_names <= model.state_dict().keys():
+        saved, missing = load_whole(checkpoint, type(model), dtype="float32")
+        check_none_missing(checkpoint, type(model).__name__, missing)
+        model.load_state_dict(saved.state_dict())
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._state_at_start: dict[str, np.ndarray] | None = None
-        return super().train(*args, **kwargs)
 
-    def _inner_training_loop(self, batch_size: int | None = None, **kwargs: Any) -> Any:
-        """`auto_find_batch_size` starts this again when memory runs out, and the attempt must leave no trace."""
-        if self._state_at_start is not None:
-            self._resume(copy.deepcopy(self._state_at_start))
-            self._metrics["train"].clear()
-            self._total_train_tokens = 0
-        elif self.args.auto_find_batch_size:
-            self._state_at_start = copy.deepcopy(self._resumable_state())
-        return super()._inner_training_loop(batch_size, **kwargs)
+def _changes_in_record(trainer: Any, checkpoint: str) -> list[str]:
+    """Every release's checkpoints have a record, which shows the stakeholders' claims and the negotiation's options."""
+    if not (trainer.stakeholders and (saved := run_of(checkpoint))):
+        return []
+    own = json.loads(json.dumps(trainer.record(), default=float))
+    claims = [key for key in ("entitlements", "min_gains") if key in saved and saved[key] != own[key]]
+    return claims + [
+        name for name, value in saved.get("options", {}).items() if own["options"].get(name, value) != value
+    ]
 
-    def _load_best_model(self) -> None:
-        """The state goes back with the weights: PPO's critic, a reward model's scales and the running gains."""
-        super()._load_best_model()
-        if saved := self._saved_state(self.state.best_model_checkpoint):
-            self._resume(saved[0])
 
-    def _save_own_state(self, checkpoint: Path) -> None:
-        super()._save_own_state(checkpoint)
-        metadata = {"format_version": str(STATE_VERSION), "stakeholders": json.dumps(self.stakeholder_names)}
-        state = {name: np.ascontiguousarray(value) for name, value in self._resumable_state().items()}
-        save_file(state, checkpoint / STATE_FILE, metadata)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is None:
-            return
-        if saved := self._saved_state(checkpoint):
-            self._resume(saved[0])
-        else:
-            logger.warning("%s has no %s, so the stakeholders' statistics start afresh.", checkpoint, STATE_FILE)
-
-    def _saved_state(self, checkpoint: str) -> tuple[dict[str, np.ndarray], list[str]] | None:
-        """The state, and the names of its stakeholders."""
-        if not (file := Path(checkpoint, STATE_FILE)).exists():
-            return None
-        with safe_open(file, "numpy") as saved:
-            version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])
-            state = saved.get_tensors()
-        names = list(map(clean_name, names))
-        check_version(version, STATE_VERSION, file)
-        if set(names) != set(self.stakeholder_names):
-            raise InputError(f"{checkpoint} was trained for {names}, not for {self.stakeholder_names}.")
-        own = self._resumable_state()
-        if version == 1:
-            state |= {name: np.zeros_like(own[name]) for name in own if name.partition("/")[0] in _SINCE_VERSION_2}
-        if state.keys() != own.keys():
-            raise InputError(f"{checkpoint} is not from a {self._name} run with these rewards.")
-        return state, names
+def _is_over(state: TrainerState, args: Any, max_steps: int) -> bool:
+    control = state.stateful_callbacks.get("TrainerControl", {}).get("args", {})
+    stopped_early = control.get("should_training_stop", False) and is_out_of_patience(args, state)
+    return stopped_early or state.global_step >= max_steps

@@ -10,6 +10,7 @@ from torch import nn
 from ..data.rows import TRL_COLUMN_ENDINGS
 from ..records import digest, read_record, write_record
 from ..rewards.heads import is_in_head
+from .adapters import splits_base_weights
 
 Settings = dict[str, str]
 
@@ -24,10 +25,10 @@ _NOT_PRETRAINED = re.compile(r"[._](default|ref)\b|pooler")
 OPTIMIZER_OPTIONS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 BASE_WEIGHT, REWARDS, REWARD_FILES = "base weight ", "the rewards", "the rewards' files"
 # After a change in one of these, the reference's rewards are no longer what the policy's should be compared with.
-DECIDE_THE_REWARDS = (
+DECIDE_THE_REWARDS = {
     *(REWARDS, REWARD_FILES, "style", "chat_template_kwargs", "max_prompt_length", "max_completion_length"),
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "generation_kwargs"),
-)
+}
 # After a change in one of these, earlier evaluations cannot be compared with later ones.
 DECIDE_THE_METRICS = (
     *DECIDE_THE_REWARDS,
@@ -50,11 +51,14 @@ def data_settings(train_dataset: Any) -> Settings:
     return {"train_dataset": digest([digest(table.to_pydict()) for table in tables])}
 
 
-def weight_settings(model: Any) -> Settings:
-    """Tells pretrained models apart by some of their weights, coarsely enough that precision makes no difference."""
-    adapter = getattr(model, "peft_config", {}).get("default")
-    # These subtract a factorisation from the layers that they adapt, which each machine rounds in its own way.
-    has_residuals = getattr(adapter, "init_lora_weights", None) in ("pissa", "olora")
+def weight_settings(trainer: Any) -> Settings:
+    """Tells starting models apart by some of their weights, coarsely enough that precision makes no difference."""
+    # It matters only where a checkpoint leaves weights out: an adapter's base, or the reference policy.
+    if not (hasattr(trainer.model, "peft_config") or hasattr(trainer, "ref_model")):
+        return {}
+    model = getattr(trainer, "ref_model", None) or trainer.model
+    # Each machine rounds in its own way what such an adapter leaves of the layers that it adapts.
+    has_residuals = splits_base_weights(getattr(model, "peft_config", {}).get("default"))
     matrices = [
         (name, weight)
         for name, weight in model.named_parameters()

@@ -16,18 +16,45 @@ F_DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"
 
 @dataclass
 class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
-    """Configuration of `CGAODPOTrainer`: TRL's `DPOConfig`, the `NegotiationOptions`, and the `SharedOptions`."""
+    """Configuration of `CGAODPOTrainer`. It has all the options of TRL's `DPOConfig`, and these.
+
+    Args:
+        weighting: The rule that chooses the weights: `cgao`, `pooled` (stock TRL's update), `fixed`, `nash`,
+            `worst_group`, or a `Weighting` of your own.
+        fairness_weight: Raise it to give more weight to each stakeholder who has gained less.
+        consensus_weight: Raise it to give a lone dissenter more, and a majority of allies less.
+        conflict_weight: Raise it to keep opponents in separate coalitions. It hardly ever changes the weights.
+        voting_weight: Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf values.
+        lookahead: Raise it for steadier weights, which make up for an earlier loss more slowly.
+        gain_floor: Raise it to make the weights react less to small gains.
+        decay: Raise it for longer running means, and so for steadier weights that react later.
+        worst_group_rate: Raise it to make `worst_group` move weight to the worst off faster.
+        style: How rows are written for the model: `plain` (the default), `dialogue` or `chat`.
+        save_samples: Whether the record and the report show four prompts with replies.
+        fast_forward: Whether to compute each prompt once and skip padding, where that is exact.
+        early_stopping_patience: Stop after this many evaluations without progress. Raise it to wait longer.
+        early_stopping_threshold: The smallest rise in validation welfare that is progress. Raise it to stop sooner.
+        early_stopping_requires_core: Whether to stop early only while no coalition objects to the Shapley values.
+        l1_penalty: Raise it for a sparser LoRA adapter.
+        l2_penalty: Raise it for a smaller LoRA adapter.
+
+    Example:
+        ```python
+        from trl_cgao import CGAODPOConfig
+
+        args = CGAODPOConfig("runs/dpo", learning_rate=2e-4, beta=0.1, consensus_weight=2)
+        ```
+    """
 
     # DPO's gains are smaller and noisier than those of rewards.
     gain_floor: float = with_default("gain_floor", 0.02)
     decay: float = with_default("decay", 0.95)
-    # Its agreement is that of real gradients, so it predicts a step better.
+    # DPO's agreement is that of real gradients, so it predicts the next step better.
     lookahead: float = with_default("lookahead", 0.05)
 
     def __post_init__(self) -> None:
-        NegotiationOptions.__post_init__(self)
-        self._settle_shared_options()
-        DPOConfig.__post_init__(self)
+        self.check_negotiation_options()
+        super().__post_init__()
         for loss_type in self.loss_type:
             check_choice("loss_type", loss_type, LOSS_TYPES)
         check_choice("f_divergence_type", self.f_divergence_type, F_DIVERGENCES)

@@ -1,105 +1,168 @@
-"""Each stakeholder's DPO loss, taken from TRL's own loss code.
+"""DPO's losses, as pure functions. They are TRL's, but for each pair, where TRL gives only a batch's mean."""
 
-TRL returns only the mean loss of a batch. But its `_compute_loss` just calls the model that it is given, so it can be
-handed log-probabilities that are already computed, for any subset of pairs and in either order.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from operator import itemgetter
-from types import SimpleNamespace
-from typing import Any
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from trl import DPOTrainer
-
-_SCORES = ("log_probs", "entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
-_RUNS_NO_MODEL = {"precompute_ref_logps": True, "aux_loss_enabled": False}
-_NO_COLLECTIVES = SimpleNamespace(device=torch.device("cpu"), gather=Tensor.detach, gather_for_metrics=Tensor.detach)
+from torch.nn.functional import logsigmoid
+from trl import DPOConfig
 
 
-@dataclass(frozen=True)
-class ScoredPairs:
-    """B pairs as 2B sequences, the chosen ones first.
+class ScoredPairs(NamedTuple):
+    """B pairs of sequences of T + 1 tokens. Along the second dimension, the preferred reply comes first.
 
     Attributes:
-        batch: `input_ids`, `attention_mask` and `completion_mask`, each (2B, T).
-        scores: The policy's `log_probs` and the statistics that TRL logs, each (2B, T − 1), without gradients.
-        reference: (2B,) the reference policy's log-probability of each reply.
+        log_probs: (B, 2, T) the policy's log-probability of each token after the first, and 0 outside the reply.
+        reference_log_probs: (B, 2) the reference policy's log-probability of each whole reply.
+        completion_mask: (B, 2, T + 1) which tokens belong to the reply.
+        log_sum_sq_probs: (B, 2, T) the log of the sum of the policy's squared probabilities, for `use_weighting`.
     """
 
-    batch: dict[str, Tensor]
-    scores: dict[str, Tensor]
-    reference: Tensor
+    log_probs: Tensor
+    reference_log_probs: Tensor
+    completion_mask: Tensor
+    log_sum_sq_probs: Tensor
 
-    @classmethod
-    def of(cls, inputs: dict[str, Tensor], outputs: Any, reference: Tensor) -> "ScoredPairs":
-        # Prompt tuning puts virtual tokens before the real ones.
-        length = inputs["input_ids"].size(1) - 1
-        return cls(
-            {name: inputs[name] for name in ("input_ids", "attention_mask", "completion_mask")},
-            {name: outputs[name].detach()[:, -length:] for name in _SCORES if name in outputs},
-            reference,
-        )
+    def reply_log_probs(self, ld_alpha: float | None) -> Tensor:
+        """(B, 2). With LD-DPO's `ld_alpha`, the tokens beyond the shorter reply's length count that much."""
+        if ld_alpha is None:
+            return self.log_probs.sum(dim=2)
+        position = self.completion_mask[..., 1:].cumsum(dim=2)
+        is_beyond = position > position[..., -1:].amin(dim=1, keepdim=True)
+        return torch.where(is_beyond, ld_alpha * self.log_probs, self.log_probs).sum(dim=2)
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "ScoredPairs":
-        batch, scores = ({name: change(value) for name, value in part.items()} for part in (self.batch, self.scores))
-        return ScoredPairs(batch, scores, change(self.reference))
+    def log_ratios(self, ld_alpha: float | None) -> Tensor:
+        """(B, 2) how much more likely the policy makes each reply than the reference does."""
+        return self.reply_log_probs(ld_alpha) - self.reference_log_probs
 
-    def margins(self, ld_alpha: float | None) -> Tensor:
-        """(B,) how much more than the reference the policy prefers the chosen reply, as a log-ratio."""
-        log_probs = self.scores["log_probs"]
-        if ld_alpha is not None:
-            position = self.batch["completion_mask"][:, 1:].cumsum(dim=1)
-            shorter = torch.minimum(*position[:, -1:].chunk(2)).repeat(2, 1)
-            log_probs = torch.where(position > shorter, ld_alpha * log_probs, log_probs)
-        return torch.sub(*(log_probs.sum(dim=1) - self.reference).chunk(2))
+    def margins(self, beta: float, ld_alpha: float | None) -> Tensor:
+        """(B, 1) the policy's log-odds that the first reply is the better one."""
+        return -beta * self.log_ratios(ld_alpha).diff(dim=1)
 
 
-def pair_losses(trainer: Any, pairs: ScoredPairs, labels: Tensor, one_by_one: bool) -> tuple[Tensor, Tensor]:
-    """Each stakeholder's loss on each pair, and its slopes, on the CPU.
+def pair_gains(labels: Tensor, margins: Tensor) -> Tensor:
+    """From −1 to 1: how far the policy has come to side with each label. It is NaN where there is no opinion."""
+    return (2 * labels - 1) * torch.tanh(margins / 2)
 
-    A label y is a vote of y for the pair as given, and of 1 − y for the pair with its replies swapped. TRL's loss runs
-    once on each set of pairs with the same votes, and its mean stands for each of them.
+
+def pooled_labels(labels: Tensor, is_trained_for: list[bool]) -> Tensor:
+    """(B, 1) one label for each pair, the mean of its `labels` (B, n)."""
+    return labels[:, is_trained_for].nanmean(dim=1, keepdim=True)
+
+
+@torch.enable_grad()
+def stakeholder_losses(
+    pairs: ScoredPairs, labels: Tensor, beta: float, config: DPOConfig, one_by_one: bool
+) -> tuple[Tensor, Tensor]:
+    """Each stakeholder's loss on each pair, and its gradient.
+
+    A label y is a vote of y for the pair as it is given, and of 1 − y for the pair with its replies swapped.
 
     Args:
         labels: (B, n), with NaN for no opinion.
-        one_by_one: Run it on each pair alone, so that a pair's loss does not depend on the batch that it is in.
+        one_by_one: Whether a batch-level loss takes each pair alone, instead of all pairs that have the same votes.
 
     Returns:
-        The losses (B, n), and ∂loss/∂log p (B, n, 2·(T − 1)) for the chosen and then the rejected reply's tokens.
+        The losses (B, n), and their gradients (B, n, 2·T) in the `log_probs` of both replies.
     """
-    # On the CPU, TRL's many small operations cause no waits for a device.
-    size, pairs = len(labels), pairs.map(Tensor.cpu)
-    votes = torch.stack([labels, 1 - labels]).nan_to_num().cpu().double()
-    rows = votes.flatten(0, 1)
-    kinds, kind_of = (rows, torch.arange(len(rows))) if one_by_one else rows.unique(dim=0, return_inverse=True)
-    local = trainer._stand_in(quiet=True, accelerator=_NO_COLLECTIVES, **_RUNS_NO_MODEL)
-    losses = votes.new_zeros(2 * size)
-    slopes = votes.new_zeros(2 * size, 2, pairs.scores["log_probs"].size(1))
-    for kind in kinds.any(dim=1).nonzero():
-        # Sequence k is the preferred reply of pair k as given if k < B, and of pair k − B swapped otherwise.
-        preferred = (kind_of == kind).nonzero().squeeze(1)
-        part = pairs.map(itemgetter(torch.cat([preferred, (preferred + size) % (2 * size)])))
-        with torch.enable_grad():
-            log_probs = part.scores["log_probs"].requires_grad_()
-            loss = _trl_loss(local, part)
-            (slope,) = torch.autograd.grad(loss * len(preferred), log_probs)
-        losses[preferred] = loss.item()
-        slopes[preferred] = torch.stack((slope * part.batch["completion_mask"][:, 1:]).chunk(2), dim=1).double()
-    slopes[size:] = slopes[size:].flip(1)
-    by_pair = torch.einsum("obn,ob->bn", votes, losses.view(2, size))
-    return by_pair, torch.einsum("obn,obt->bnt", votes, slopes.view(2, size, -1))
+    votes = torch.stack([labels, 1 - labels]).nan_to_num().double()
+    both_orders = ScoredPairs(*(torch.cat([part, part.flip(1)]) for part in pairs))
+    groups = torch.arange(2 * len(labels)) if one_by_one else votes.flatten(0, 1).unique(dim=0, return_inverse=True)[1]
+    log_probs = both_orders.log_probs.requires_grad_()
+    losses = dpo_losses(both_orders, beta, config, groups)
+    (gradients,) = torch.autograd.grad(losses.sum(), log_probs)
+    as_given, swapped = (gradients * both_orders.completion_mask[..., 1:]).chunk(2)
+    gradients = torch.stack([as_given, swapped.flip(1)]).flatten(2)
+    # In an order that nobody votes for, some losses overflow.
+    is_voted = votes.any(dim=2)
+    losses, gradients = losses.detach().view(2, -1).where(is_voted, 0), gradients.where(is_voted[..., None], 0)
+    return torch.einsum("obn,ob->bn", votes, losses.double()), torch.einsum("obn,obt->bnt", votes, gradients.double())
 
 
-def log_trl_metrics(trainer: Any, pairs: ScoredPairs) -> None:
-    double = trainer._stand_in(quiet=False, **_RUNS_NO_MODEL)
-    _trl_loss(double, pairs)
-    trainer._total_train_tokens = double._total_train_tokens
+def dpo_losses(pairs: ScoredPairs, beta: float, config: DPOConfig, groups: Tensor) -> Tensor:
+    """(B,) each pair's loss under the config's `loss_type`. Their mean is TRL's loss if all are in one group.
+
+    Args:
+        groups: (B,) numbers that say which pairs a batch-level loss (`aot`, `aot_unpaired` and `sft`) takes together.
+    """
+    weighted_types = zip(config.loss_type, config.loss_weights or [1.0] * len(config.loss_type), strict=True)
+    losses = torch.stack([weight * _losses(name, pairs, beta, config, groups) for name, weight in weighted_types]).sum(
+        0
+    )
+    if not config.use_weighting:
+        return losses
+    # WPO (Zhou et al., 2024) weighs a pair by how likely the policy would be to write its replies.
+    in_reply = pairs.completion_mask[..., 1:]
+    aligned = ((pairs.log_probs.detach() - pairs.log_sum_sq_probs) * in_reply).sum(dim=2)
+    return losses * (aligned / in_reply.sum(dim=2).clamp(min=1)).sum(dim=1).exp()
 
 
-def _trl_loss(trainer: DPOTrainer, pairs: ScoredPairs) -> Tensor:
-    chosen, rejected = pairs.reference.chunk(2)
-    inputs = pairs.batch | {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
-    return DPOTrainer._compute_loss(trainer, lambda **_: SimpleNamespace(**pairs.scores), inputs, False)
+def _losses(loss_type: str, pairs: ScoredPairs, beta: float, config: DPOConfig, groups: Tensor) -> Tensor:
+    log_ratios, smoothing = pairs.log_ratios(config.ld_alpha), config.label_smoothing
+    chosen, rejected = beta * log_ratios.T
+    scores = _f_divergence_scores(log_ratios, config)
+    logits = beta * (scores[:, 0] - scores[:, 1])
+    per_token = scores / pairs.completion_mask.sum(dim=2).clamp(min=1)
+    match loss_type:
+        case "sigmoid":
+            return -logsigmoid(logits)
+        case "sigmoid_norm":
+            return -logsigmoid(beta * (per_token[:, 0] - per_token[:, 1]))
+        case "hinge":
+            return torch.relu(1 - logits)
+        case "ipo":
+            return (per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)) ** 2
+        case "exo_pair":
+            as_labelled = logits.sigmoid() * (logsigmoid(logits) - math.log1p(-smoothing))
+            return as_labelled + (-logits).sigmoid() * (logsigmoid(-logits) - math.log(smoothing))
+        case "nca_pair":
+            return -logsigmoid(chosen) - (logsigmoid(-chosen) + logsigmoid(-rejected)) / 2
+        case "robust":
+            return (smoothing * logsigmoid(-logits) - (1 - smoothing) * logsigmoid(logits)) / (1 - 2 * smoothing)
+        case "bco_pair":
+            return -logsigmoid(chosen) - logsigmoid(-rejected)
+        case "sppo_hard":
+            return ((chosen - 0.5) ** 2 + (rejected + 0.5) ** 2) / beta**2
+        case "aot" | "aot_unpaired":
+            if loss_type == "aot":
+                both = pairs.reply_log_probs(config.ld_alpha), pairs.reference_log_probs
+                chosen, rejected = (beta * (log_probs[:, 0] - log_probs[:, 1]) for log_probs in both)
+            gaps = _sorted_within(groups, chosen) - _sorted_within(groups, rejected)
+            return -(1 - smoothing) * logsigmoid(gaps) - smoothing * logsigmoid(-gaps)
+        case "apo_zero":
+            return 1 - chosen.sigmoid() + rejected.sigmoid()
+        case "apo_down":
+            return chosen.sigmoid() + 1 - (chosen - rejected).sigmoid()
+        case "discopop":
+            blend = (logits / config.discopop_tau).sigmoid()
+            return -logsigmoid(logits) * (1 - blend) + (-logits).exp() * blend
+        case "sft":
+            together = (groups[:, None] == groups).to(logits)
+            tokens = together @ pairs.completion_mask[:, 0, 1:].sum(dim=1).to(logits)
+            return -(together @ pairs.log_probs[:, 0].sum(dim=1)) / tokens
+        case "udpo":
+            odds = torch.tensor(smoothing / (1 - smoothing))
+            scale = (1 + odds.sqrt()) / (1 - odds.sqrt())
+            return -scale * torch.logaddexp(logsigmoid(logits), odds.log() + logsigmoid(-logits))
+    raise ValueError(f"Unknown loss type {loss_type!r}.")
+
+
+def _f_divergence_scores(log_ratios: Tensor, config: DPOConfig) -> Tensor:
+    """The replies' implicit rewards, before beta, under f-DPO (Wang et al., 2024)."""
+    power = config.f_alpha_divergence_coef - 1
+    match config.f_divergence_type:
+        case "forward_kl":
+            return 1 - (-log_ratios).exp()
+        case "js_divergence":
+            return math.log(2) + logsigmoid(log_ratios)
+        case "alpha_divergence" if abs(power) >= 1e-6:
+            return ((power * log_ratios).clamp(max=80).exp() - 1) / power
+    return log_ratios
+
+
+def _sorted_within(groups: Tensor, values: Tensor) -> Tensor:
+    """`values` rearranged so that those of each group rise, in the places that the group had."""
+    by_value = values.argsort(stable=True)
+    by_group_and_value = by_value[groups[by_value].argsort(stable=True)]
+    return values[by_group_and_value][groups.argsort(stable=True).argsort()]

@@ -3,22 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from ...forward import SKETCH_WIDTH, GradientProbe
 from ...forward.gradient_probe import Split
-from ...negotiation import Measurement, sum_clues
+from ...negotiation.negotiator import Measurement
+from ...negotiation.random_labels import sum_statistics
+from ..distributed import sum_over_processes
+from .losses import pair_gains
 
+# Opposed labels count as cancelled if their gradient is less than this part of the stronger one's.
 _CANCELLED = 1e-4
-
-
-def pair_gains(labels: Tensor, margins: Tensor) -> Tensor:
-    """(2y − 1)·(2σ(margin) − 1), for margins that include β. NaN where there is no opinion."""
-    return (2 * labels - 1) * torch.tanh(margins / 2)
 
 
 class PairMeter:
@@ -29,94 +28,100 @@ class PairMeter:
 
     Args:
         n: The number of stakeholders.
-        probe: None if gradients are not needed.
-        half_precision: Whether gradients are in float16, in which very small ones vanish.
+        probe: None if the weighting needs no gradients.
+        is_float16: Whether gradients are in float16, in which very small ones vanish.
 
     Attributes:
-        tastes: (n, width) for each stakeholder, the sum of the unit directions that would have raised the margins of
-            the replies that it preferred. Unlike its gradient, this has mean 0 if its labels are random.
+        preference_directions: (n, width) for each stakeholder, the sum of the unit directions that would have raised
+            the margins of the replies that it preferred. Unlike its gradient, this has mean 0 if its labels are random.
     """
 
-    # Of the micro-batch in hand, each (B, n) or (B, 1).
+    # These describe the micro-batch in hand until its backward pass ends. Each is (B, n) or (B, 1).
     _gains: Tensor
-    _votes: Tensor
+    _signed_labels: Tensor
     _multiples: Tensor
     _towards_chosen: Tensor
 
-    def __init__(self, n: int, probe: GradientProbe | None, half_precision: bool) -> None:
-        self.probe = probe
-        self.width = SKETCH_WIDTH if probe else 0
-        self._faint = _CANCELLED if half_precision else 1e-9
-        self.tastes = torch.zeros(n, self.width)
-        self._sums = {name: torch.zeros(n) for name in ("counts", "gains")} | {"clues": torch.zeros(n, 2, 2)}
-        self._sums |= {name: torch.zeros(n, self.width) for name in ("pulls", "tastes")}
-        self._measuring = False
+    def __init__(self, n: int, probe: GradientProbe | None, is_float16: bool) -> None:
+        self.probe, self.width = probe, SKETCH_WIDTH if probe else 0
+        self._faint_part = _CANCELLED if is_float16 else 1e-9
+        self._is_measuring = False
+        self.load_state_dict({"preference_directions": np.zeros((n, self.width), np.float32)})
 
     @contextmanager
     def micro_batch(self) -> Iterator[None]:
-        """Measure the forward and backward pass inside. Outside, the methods below record nothing."""
-        self._measuring = True
+        """Measure the forward and backward pass inside. Outside, as in evaluation, the methods below record nothing."""
+        self._is_measuring = True
         try:
             yield
         finally:
-            self._measuring = False
+            self._is_measuring = False
             sketches = self.probe.stop() if self.probe else None
         # In float16 the loss scaler overflows on purpose now and then, and skips that step.
         if sketches is not None and (sketches := sketches.cpu()).isfinite().all():
             self._add_gradients(sketches)
 
-    def restart(self, tastes: Tensor) -> None:
-        """Go on from saved `tastes`, without any step that was left unfinished."""
-        self.tastes, self._sums = tastes, {name: torch.zeros_like(value) for name, value in self._sums.items()}
-
     def watch_forward(self, split: Split) -> None:
-        if self._measuring and self.probe:
+        """Call this before the forward pass, with the function that cuts a layer's states into pairs."""
+        if self._is_measuring and self.probe:
             self.probe.start(split)
 
-    def count(self, labels: Tensor, margins: Tensor) -> None:
+    def add_gains(self, labels: Tensor, margins: Tensor) -> None:
         """Add the gains from `labels` (B, n), with NaN for no opinion, and `margins` (B, 1)."""
-        if self._measuring:
-            gains = pair_gains(labels, margins).cpu()
-            self._sums["counts"] += (~gains.isnan()).sum(dim=0)
-            self._sums["gains"] += gains.nansum(dim=0)
-            self._gains, self._votes = gains, (2 * labels.cpu() - 1).nan_to_num()
+        if self._is_measuring:
+            self._gains, self._signed_labels = pair_gains(labels, margins), (2 * labels - 1).nan_to_num()
+            self._sums["counts"] += (~labels.isnan()).sum(dim=0)
+            self._sums["gains"] += self._gains.nansum(dim=0)
 
-    def weighted_sum(self, log_probs: Tensor, slopes: Tensor, weights: Tensor) -> Tensor:
+    def weighted_objective(self, log_probs: Tensor, gradients: Tensor, weights: Tensor) -> Tensor:
         """A scalar whose gradient is that of the stakeholders' losses, weighted and summed.
 
         Args:
             log_probs: (B, tokens), attached to the model.
-            slopes: (B, n, tokens) ∂loss/∂log p for each stakeholder.
-            weights: (n,)
+            gradients: (B, n, tokens) the gradient of each stakeholder's loss in `log_probs`.
+            weights: (n,) what one label of each stakeholder weighs.
         """
-        combined = weights @ slopes
-        if self._measuring and self.probe:
+        combined = weights @ gradients
+        if self._is_measuring and self.probe:
             # Where opposed labels cancel, there would be no gradient to measure. A trace of one, too faint to train
             # on, measures just as well in floating point.
-            strength, strongest = (slopes.norm(dim=2) * weights).max(dim=1)
-            trace = self._faint * weights[strongest, None] * slopes[torch.arange(len(slopes)), strongest]
+            strength, strongest = (gradients.norm(dim=2) * weights).max(dim=1)
+            trace = self._faint_part * weights[strongest, None] * gradients[torch.arange(len(gradients)), strongest]
             combined = torch.where((combined.norm(dim=1) < _CANCELLED * strength)[:, None], trace, combined)
-            log_probs.register_hook(lambda arrived: self._find_multiples(slopes, arrived.cpu().double()))
+            log_probs.register_hook(lambda arrived: self._find_multiples(gradients, arrived.cpu().double()))
         return (combined.to(log_probs) * log_probs).sum()
 
-    def finish_step(self, accelerator: Accelerator, first_epoch: bool) -> Measurement:
-        """After the `first_epoch` even random labels are predictable, so there are no more clues."""
-        sums, self._sums = self._sums, {name: torch.zeros_like(value) for name, value in self._sums.items()}
-        if accelerator.num_processes > 1:
-            sums = send_to_device(accelerator.reduce(send_to_device(sums, accelerator.device), "sum"), "cpu")
-        self.tastes += sums.pop("tastes")
+    def finish_step(self, accelerator: Accelerator, is_first_epoch: bool) -> Measurement:
+        sums = sum_over_processes(self._sums, accelerator)
+        self.preference_directions += sums.pop("preference_directions")
+        self._start_step()
         measurement = Measurement(**{name: value.double().numpy() for name, value in sums.items()})
-        return measurement if first_epoch else measurement._replace(clues=None)
+        # Once pairs repeat, even random labels can be predicted.
+        return measurement if is_first_epoch else measurement._replace(signal_statistics=None)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {"preference_directions": self.preference_directions.numpy()}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        self.preference_directions = torch.from_numpy(state["preference_directions"])
+        self._start_step()
+
+    def _start_step(self) -> None:
+        n, width = self.preference_directions.shape
+        shapes = {"counts": (), "gains": (), "signal_statistics": (2, 2)}
+        shapes |= dict.fromkeys(["directions", "preference_directions"], (width,))
+        self._sums = {name: torch.zeros(n, *shape) for name, shape in shapes.items()}
 
     def _add_gradients(self, sketches: Tensor) -> None:
-        self._sums["pulls"] += self._multiples.to(sketches).T @ sketches
-        directions = normalize(sketches, dim=1, eps=1e-30) * self._towards_chosen.to(sketches)
-        self._sums["tastes"] += self._votes.T @ directions
-        clues = torch.stack([self._gains, self._votes * (directions @ self.tastes.T)], dim=2)
-        self._sums["clues"] += torch.from_numpy(sum_clues(clues.float().numpy()))
+        self._sums["directions"] += self._multiples.to(sketches).T @ sketches
+        towards_chosen = normalize(sketches, dim=1, eps=1e-30) * self._towards_chosen.to(sketches)
+        self._sums["preference_directions"] += self._signed_labels.T @ towards_chosen
+        as_predicted = self._signed_labels * (towards_chosen @ self.preference_directions.T)
+        statistics = torch.stack([self._gains, as_predicted], dim=2).float().numpy()
+        self._sums["signal_statistics"] += torch.from_numpy(sum_statistics(statistics))
 
-    def _find_multiples(self, slopes: Tensor, arrived: Tensor) -> None:
+    def _find_multiples(self, gradients: Tensor, arrived: Tensor) -> None:
         """`arrived` is the gradient that really enters the model, with any loss scaling."""
         squared_norms = arrived.square().sum(dim=1, keepdim=True)
-        self._multiples = torch.einsum("bnt,bt->bn", slopes, arrived) / squared_norms.where(squared_norms > 0, 1)
+        self._multiples = torch.einsum("bnt,bt->bn", gradients, arrived) / squared_norms.where(squared_norms > 0, 1)
         self._towards_chosen = torch.sub(*arrived.chunk(2, dim=1)).sum(dim=1, keepdim=True).sign()

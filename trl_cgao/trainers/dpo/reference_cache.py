@@ -34,13 +34,13 @@ class ReferenceCache:
         self._known |= dict(gather_object(list(self._unshared.items())))
         self._unshared = {}
 
-    def state(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, np.ndarray]:
         """Rounding depends on the batch, so computing them again would change a resumed run."""
         values = np.array(list(self._known.values()), dtype=np.float32).reshape(-1, 2)
-        return {"known_pairs/keys": np.array(list(self._known), dtype=np.int64), "known_pairs/log_probs": values}
+        return {"keys": np.array(list(self._known), dtype=np.int64), "log_probs": values}
 
-    def restore(self, state: dict[str, np.ndarray]) -> None:
-        self._known |= zip(state["known_pairs/keys"].tolist(), state["known_pairs/log_probs"].tolist(), strict=True)
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        self._known |= zip(state["keys"].tolist(), state["log_probs"].tolist(), strict=True)
 
 
 def _keys(inputs: dict[str, Tensor], salt: bytes) -> list[int]:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from trl import GRPOConfig
 
 from ...checks import check_choice, check_range, option
-from ...negotiation import NegotiationOptions
+from ...negotiation.options import NegotiationOptions
 from ..config import SharedOptions
 
 # TRL checks these names only at the first step, long after the model has loaded.
@@ -12,16 +12,45 @@ LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vesp
 
 @dataclass
 class CGAOGRPOConfig(SharedOptions, NegotiationOptions, GRPOConfig):
-    """Configuration of `CGAOGRPOTrainer`: TRL's `GRPOConfig`, `NegotiationOptions`, `SharedOptions` and one more."""
+    """Configuration of `CGAOGRPOTrainer`. It has all the options of TRL's `GRPOConfig`, and these.
+
+    Args:
+        weighting: The rule that chooses the weights: `cgao`, `pooled` (stock TRL's update), `fixed`, `nash`,
+            `worst_group`, or a `Weighting` of your own.
+        fairness_weight: Raise it to give more weight to each stakeholder who has gained less.
+        consensus_weight: Raise it to give a lone dissenter more, and a majority of allies less.
+        conflict_weight: Raise it to keep opponents in separate coalitions. It hardly ever changes the weights.
+        voting_weight: Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf values.
+        lookahead: Raise it for steadier weights, which make up for an earlier loss more slowly.
+        gain_floor: Raise it to make the weights react less to small gains.
+        decay: Raise it for longer running means, and so for steadier weights that react later.
+        worst_group_rate: Raise it to make `worst_group` move weight to the worst off faster.
+        max_prompt_length: Raise it to keep more of a long prompt's start. By default, what leaves room to reply.
+        style: How rows are written for the model: `plain` (the default), `dialogue` or `chat`.
+        save_samples: Whether the record and the report show four prompts with replies.
+        fast_forward: Whether to compute each prompt once and skip padding, where that is exact.
+        early_stopping_patience: Stop after this many evaluations without progress. Raise it to wait longer.
+        early_stopping_threshold: The smallest rise in validation welfare that is progress. Raise it to stop sooner.
+        early_stopping_requires_core: Whether to stop early only while no coalition objects to the Shapley values.
+        l1_penalty: Raise it for a sparser LoRA adapter.
+        l2_penalty: Raise it for a smaller LoRA adapter.
+
+    Example:
+        ```python
+        from trl_cgao import CGAOGRPOConfig
+
+        # The first reward has twice the second's claim to gain, and the third is only monitored.
+        args = CGAOGRPOConfig("runs/grpo", num_generations=8, reward_weights=[2, 1, 0])
+        ```
+    """
 
     max_prompt_length: int | None = option(
-        None, "Longer prompts lose their oldest tokens. By default, what leaves the model room to reply."
+        None, "Raise it to keep more of a long prompt's start. By default, what leaves the model room to reply."
     )
 
     def __post_init__(self) -> None:
-        NegotiationOptions.__post_init__(self)
-        self._settle_shared_options()
-        GRPOConfig.__post_init__(self)
+        self.check_negotiation_options()
+        super().__post_init__()
         check_choice("loss_type", self.loss_type, LOSS_TYPES)
         check_choice("scale_rewards", self.scale_rewards, ("group", "batch", "none"))
         aggregations = ("sum_then_normalize", "normalize_then_sum")

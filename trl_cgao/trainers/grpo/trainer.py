@@ -1,12 +1,14 @@
+"""GRPO for several stakeholders. To follow one rollout, read `make_rollout` and `collect_rollout`."""
+
 import copy
 import hashlib
 import json
 import math
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
@@ -14,244 +16,296 @@ from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor
-from transformers import BitsAndBytesConfig
-from trl import GRPOTrainer
+from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 from trl.extras.profiling import profiling_context
-from trl.trainer.utils import nanstd
 
+from ...checks import InputError
+from ...compat.grpo import Batch, GRPOHooks, Rows, ScoredReplies
+from ...data.load import describe_counts
 from ...data.splits import prompt_hash
-from ...forward import is_adapter
-from ...negotiation import RewardNegotiator
+from ...forward import Packing, all_but_last, group_equal, is_adapter, is_seq2seq
+from ...negotiation.negotiator import RewardNegotiator
 from ...records import SAMPLES, digest, sample_of
 from ...rewards.calling import call_rewards, check_finite, reward_arguments
 from ...rewards.description import describe_reward
-from ...rewards.reference import ReferenceRewards, fill_missing, without_offsets
+from ...rewards.reference import ReferenceRewards
 from ...rewards.silence import SilentRewards
 from ...rewards.sources import RewardSources, stakeholders_with_rewards
-from ...stakeholder import Stakeholders
-from ..adapters import loading_options
-from ..settings import DECIDE_THE_REWARDS, REWARDS
+from ...stakeholder import Stakeholder, Stakeholders
+from ..base import BaseTrainer
+from ..callbacks import SaveBetweenRollouts
+from ..config import checked_config
+from ..distributed import own_part
+from ..held_out import Metrics, gain_metrics
+from ..settings import REWARDS
+from ..starting_point import StartingPoint, loading_options
+from .advantages import Rollout, group_advantages
 from .config import CGAOGRPOConfig
-from .rollouts import RolloutTrainer
+from .prompts import PromptEncoder, check_prompts
+from .sampler import ReplySampler
 
-Rows = list[dict[str, Any]]
+Prompts: TypeAlias = Dataset | IterableDataset
 
 
-class CGAOGRPOTrainer(RolloutTrainer):
-    """GRPO for several stakeholders, whose weights are renegotiated after each rollout.
-
-    It takes the arguments of TRL's `GRPOTrainer`. Each of `reward_funcs` becomes a stakeholder, and `reward_weights`
-    their entitlements: 0 only monitors a reward, and a negative one marks a cost.
+class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
+    """GRPO for several stakeholders, whose weights are negotiated anew after each rollout.
 
     Args:
+        model: A model, a PEFT model, or the folder or hub name of a model or of an adapter to train further.
+        reward_funcs: Reward functions, classifiers or their names. Each becomes a stakeholder, and so does each head
+            of a `CGAORewardTrainer` model. The config's `reward_weights` are their entitlements: 0 only monitors a
+            reward, and a negative one marks a cost.
+        args: The configuration.
+        train_dataset: Rows with a `prompt`, as text or messages. Reward functions get the other columns.
+        eval_dataset: Held-out rows of the same kind, or a mapping from names to such data sets.
+        processing_class: The tokenizer. By default the model's.
+        reward_processing_classes: A tokenizer or None for each of `reward_funcs`. By default each classifier's own.
+        callbacks: More `TrainerCallback`s.
+        optimizers: An optimizer and a scheduler. By default they are made from `args`.
+        quantization_config: Quantises a model that is given by name.
+        peft_config: A new adapter to train. Without one, the whole model or its own adapter is trained.
+        tools: Not supported, since the reference policy would have to use them too.
+        rollout_func: Samples the policy's replies in place of the trainer, as in TRL.
+        environment_factory: Not supported, for the same reason as `tools`.
         stakeholders: `Stakeholder`s. One without a `reward` stands for the reward of its name in `reward_funcs`.
+
+    Example:
+        ```python
+        from datasets import Dataset
+        from peft import LoraConfig
+        from trl_cgao import CGAOGRPOConfig, CGAOGRPOTrainer
+
+        def brief(completions, **kwargs):
+            return [-len(text) for text in completions]
+
+        def varied(completions, **kwargs):
+            return [len(set(text.split())) for text in completions]
+
+        trainer = CGAOGRPOTrainer(
+            "EleutherAI/gpt-neo-125m",
+            reward_funcs=[brief, varied],
+            args=CGAOGRPOConfig("runs/grpo", learning_rate=1e-4, max_completion_length=32),
+            train_dataset=Dataset.from_dict({"prompt": [f"Tip {i}:" for i in range(16)]}),
+            peft_config=LoraConfig(task_type="CAUSAL_LM"),
+        )
+        trainer.train()
+        trainer.save_model()
+        ```
     """
 
-    _config_class: ClassVar[Any] = CGAOGRPOConfig
-    _tag_names = [*GRPOTrainer._tag_names, "cgao"]
+    method, tags = "GRPO", ["trl", "grpo", "cgao"]
+    config_class: ClassVar[type] = CGAOGRPOConfig
 
     def __init__(
         self,
-        model: Any,
+        model: str | PreTrainedModel,
         reward_funcs: Any = None,
-        args: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
+        args: CGAOGRPOConfig | None = None,
+        train_dataset: Prompts | None = None,
+        eval_dataset: Prompts | dict[str, Prompts] | None = None,
         processing_class: Any = None,
         reward_processing_classes: Any = None,
-        *trl_args: Any,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple = (None, None),
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
+        tools: list[Callable] | None = None,
+        rollout_func: Callable | None = None,
+        environment_factory: Any = None,
+        *,
         stakeholders: Stakeholders | None = None,
-        **trl_kwargs: Any,
     ) -> None:
-        args = copy.copy(self._checked_config(args, model))
-        self.stakeholders = stakeholders_with_rewards(
-            stakeholders, reward_funcs, args.reward_weights, reward_processing_classes
+        if tools or environment_factory:
+            name = "tools" if tools else "environment_factory"
+            raise ValueError(f"`{name}` is not supported: the reference policy would have to act in it too.")
+        config = copy.copy(checked_config(args, self.config_class, model, self.method))
+        rewarded = stakeholders_with_rewards(
+            stakeholders, reward_funcs, config.reward_weights, reward_processing_classes
         )
-        _check_prompts(train_dataset, args.generation_batch_size // args.num_generations)
-        loading = {"dtype": "bfloat16" if args.bf16 else "float32"} | loading_options(args)
-        self._sources = RewardSources(args.device, loading)
-        self._sources.quantized_bases = _quantized_bases(model, trl_kwargs.get("quantization_config"))
-        functions = [self._sources.function_for(stakeholder) for stakeholder in self.stakeholders]
-        args.reward_weights = [float(stakeholder.entitlement) for stakeholder in self.stakeholders]
+        check_prompts(train_dataset, per_rollout := config.generation_batch_size // config.num_generations)
+        loading = {"dtype": "bfloat16" if config.bf16 else "float32"} | loading_options(config)
+        self.reward_sources = sources = RewardSources(config.device, loading)
+        sources.quantized_bases = _quantized_bases(model, quantization_config)
+        self._functions = {stakeholder.name: sources.function_for(stakeholder) for stakeholder in rewarded}
+        config.reward_weights = None
         super().__init__(
-            model, functions, args, train_dataset, eval_dataset, processing_class, None, *trl_args, **trl_kwargs
+            StartingPoint(model, config, processing_class, peft_config, quantization_config).load_adapter(),
+            rewarded,
+            reward_funcs=list(self._functions.values()),
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            rollout_func=rollout_func,
         )
-        self._sources.place_models(beside=self.model)
-        self._sources.eos_token_ids, self._sources.template_options = self.eos_token_ids, self.chat_template_kwargs
-        self.reward_func_names = self.stakeholder_names
-        self.negotiator = RewardNegotiator(**self._negotiator_arguments())
-        self._signs = np.array([-1.0 if stakeholder.cost else 1.0 for stakeholder in self.stakeholders])
-        self._references = {mode: ReferenceRewards(len(self.stakeholders)) for mode in ("train", "eval")}
-        self._held_out: dict[int, list[np.ndarray]] = defaultdict(list)
-        self.more_settings[REWARDS] = digest({s.name: [s.cost, describe_reward(s.reward)] for s in self.stakeholders})
-        self._silence = SilentRewards(s.name for s in self.stakeholders if s.is_trained_for)
+        if self.is_sharded:
+            raise ValueError("PPO and GRPO need whole weights in each process. Use DDP, or DeepSpeed up to stage 2.")
 
-    @property
-    def _mode(self) -> str:
-        return "train" if self.model.training else "eval"
-
-    @property
-    def _group_size(self) -> int:
-        return self.num_generations if self.model.training else self.num_generations_eval
-
-    def _generate_and_score_completions(self, inputs: Rows) -> dict[str, Any]:
-        mode, reference, rows = self._mode, self._references[self._mode], gather_object(list(inputs))
-        self._prompt_keys = [_key(row) for row in rows]
-        self._score_reference(dict(zip(self._prompt_keys, rows, strict=True)))
-        self._weights = self.negotiator.weights
-        rollout = super()._generate_and_score_completions(inputs)
-        self._log_rewards_as_scored()
-
-        if mode == "train":
-            self.seen_prompts.trained.update(map(prompt_hash, rows[:: self._group_size]))
-            earlier = self.negotiator.state["samples"]
-            self._renegotiate(
-                reference.measure(self._prompt_keys, self._rewards, self._group_size, earlier, self._units)
+        self.prompts = PromptEncoder(self.processing_class, self.model, self.args)
+        # In place, since TRL has handed the list to `generate` and vLLM.
+        self.eos_token_ids[:] = self.prompts.tokenizer.stop_tokens(self.model, next(iter(self.train_dataset)))
+        self.train_dataset: Prompts = self._usable("train", self.train_dataset)
+        if isinstance(self.train_dataset, Dataset) and (usable := len(self.train_dataset)) < per_rollout:
+            dropped = describe_counts(self.dropped_rows["train"])
+            raise InputError(f"One rollout needs {per_rollout} prompts, and {usable} are usable: dropped {dropped}.")
+        self.sampler = ReplySampler(self)
+        if is_seq2seq(self.model) and (self._needs_trls_head or not self.sampler.replaces_trls):
+            raise ValueError(
+                "An encoder-decoder model supports no vLLM, `generation_kwargs`, entropy bonus or other option that "
+                "needs TRL's own sampling or output layer."
             )
+
+        sources.place_models(beside=self.model)
+        sources.eos_token_ids, sources.template_options = self.eos_token_ids, self.chat_template_kwargs
+        self.references = {split: ReferenceRewards(len(rewarded)) for split in ("train", "eval")}
+        self.saved_state.parts |= {f"reference/{split}/": own for split, own in self.references.items()}
+        self.saved_state.parts["median/"] = sources
+        self.setting_digests[REWARDS] = digest({s.name: [s.cost, describe_reward(s.reward)] for s in rewarded})
+        self._silent_rewards = SilentRewards(s.name for s in rewarded if s.is_trained_for)
+        self.set_stakeholders(rewarded)
+        self.add_callback(SaveBetweenRollouts())
+
+    def set_stakeholders(self, stakeholders: list[Stakeholder]) -> None:
+        super().set_stakeholders(stakeholders)
+        self.negotiator = self.saved_state.parts[""] = RewardNegotiator(stakeholders, self.args)
+        self.reward_signs = np.array([-1.0 if stakeholder.cost else 1.0 for stakeholder in stakeholders])
+        # With these, TRL logs the raw rewards under the stakeholders' names, and computes the advantages of `pooled`.
+        self.reward_func_names = self.stakeholder_names
+        self.reward_funcs = [self._functions[name] for name in self.stakeholder_names]
+        self.reward_weights = torch.tensor(self.reward_signs * self.negotiator.entitlements, dtype=torch.float)
+
+    def make_rollout(self, rows: Rows) -> Batch:
+        """From this process's rows, one for each reply, to the batch that TRL's loss trains on."""
+        rollout = self.collect_rollout(rows)
+        if self.args.weighting == "pooled":
+            return rollout.batch | {"advantages": rollout.batch["advantages"].float()}
+        # A single reward under a fixed weight stays in its own units, as in TRL.
+        units = np.ones(1) if len(self.stakeholders) == 1 and self.args.weighting == "fixed" else rollout.units
+        advantages = group_advantages(rollout, units, self.multi_objective_aggregation, self.scale_rewards)
+        self.log_advantages(advantages.tolist())
+        own = torch.tensor(own_part(advantages, self.accelerator), dtype=torch.float, device=self.accelerator.device)
+        return rollout.batch | {"advantages": own}
+
+    def collect_rollout(self, rows: Rows, policy: Any = None) -> Rollout:
+        """Sample and score replies, measure them against the reference's, and negotiate the next rollout's weights.
+
+        Args:
+            rows: This process's rows, one for each reply.
+            policy: Is called instead of the model, if TRL computes the replies' log-probabilities.
+        """
+        is_training = self.model.training
+        reference = self.references["train" if is_training else "eval"]
+        group_size = self.num_generations if is_training else self.num_generations_eval
+        all_rows = gather_object(list(rows))
+        keys = [_stable_hash(row) for row in all_rows]
+        self._sample_reference(reference, dict(zip(keys, all_rows, strict=True)), max(2, group_size))
+
+        replies = self.generate_and_score(rows, policy)
+        rewards = self.reward_signs * replies.rewards
+        reference.find_missing_scales(keys, rewards)
+        units = reference.units(keys, rewards, self.negotiator.gains)
+        weights = self.negotiator.weights
+        if self.args.save_samples:
+            self._keep_samples(rows, replies, group_size)
+
+        if is_training:
+            self._check_for_silence(replies, group_size)
+            self.seen_prompts.trained.update(map(prompt_hash, all_rows[::group_size]))
+            measurement = reference.measure(keys, rewards, group_size, self.negotiator.state["samples"], units)
+            # In a sum of raw rewards, each counts by its spread.
+            spreads = np.linalg.norm(measurement.directions, axis=1) * units
+            is_raw_sum = self.multi_objective_aggregation == "sum_then_normalize"
+            self.renegotiate(measurement, self.negotiator.entitlements * (spreads if is_raw_sum else spreads > 0))
         else:
-            for key, rewards in zip(self._prompt_keys, self._rewards, strict=True):
-                self._held_out[key].append(rewards)
-        return rollout
+            self.held_out_batches.append((keys, rewards))
+        return Rollout(replies.batch, rewards, reference.means(keys), reference.centres, units, weights, group_size)
 
-    def _score_reference(self, rows: dict[int, dict[str, Any]]) -> None:
-        """Sample and score the reference policy on the prompts for which its mean rewards are not yet well known."""
-        reference, processes = self._references[self._mode], self.accelerator.num_processes
-        if not (keys := reference.unsettled(rows)):
-            return
-        # Every process must score the same number of replies, and a reward function may expect whole groups.
-        per_process, samples = math.ceil(len(keys) / processes), max(2, self._group_size)
-        keys = [keys[i % len(keys)] for i in range(per_process * processes) for _ in range(samples)]
-        own = [rows[key] for key in self._own_part(keys)]
-        seed = _key([self.args.seed, self.accelerator.process_index, reference.samples, keys])
-        double = self._stand_in(
-            quiet=True,
-            state=copy.copy(self.state),
-            _rows=own,
-            rollout_func=None,
-            use_vllm=False,
-            _generate_single_turn=partial(self._sample_reference, seed),
-            _pending_metrics=defaultdict(list),
-            _pending_extra_logs=defaultdict(list),
-        )
-        prompts = [row["prompt"] for row in own]
-        _, completion_ids, _, completions, *_ = double._generate(prompts)
-        reference.add(keys, double._score(own, completions, completion_ids))
-
-    def _own_part(self, gathered: Any) -> Any:
-        size = len(gathered) // self.accelerator.num_processes
-        return gathered[self.accelerator.process_index * size :][:size]
-
-    def _score(self, rows: Rows, completions: list, completion_ids: list) -> np.ndarray:
-        """All processes' rewards (replies, n), with costs negated, and NaN for no opinion."""
-        logs = self._log_completion_extra, self._log_metric
-        arguments = reward_arguments(rows, completions, completion_ids, self.state, *logs)
+    def score(self, rows: Rows, completions: list, completion_ids: list, *loggers: Callable) -> np.ndarray:
+        """(replies, n) the raw rewards of all processes, with NaN for no opinion."""
+        arguments = reward_arguments(rows, completions, completion_ids, self.state, *loggers)
         own = call_rewards(self.stakeholder_names, self.reward_funcs, arguments, partial(profiling_context, self))
         rewards = np.concatenate(gather_object([own]))
         check_finite(rewards, self.stakeholder_names)
-        self._silence.observe(self.stakeholder_names, rewards)
-        return self._signs * rewards
+        self._silent_rewards.observe(self.stakeholder_names, rewards)
+        return rewards
 
-    def _calculate_rewards(self, inputs: Rows, prompts: list, completions: list, completion_ids: list) -> Tensor:
-        """Sets `reward_weights`, which TRL reads right after, to the negotiated weights on standardised rewards."""
-        self._rewards = rewards = self._score(inputs, completions, completion_ids)
-        if self.model.training:
-            self._check_for_silence(completions, completion_ids)
-        if self.args.save_samples:
-            self._keep_samples(prompts, completions)
-        reference = self._references[self._mode]
-        reference.find_missing_scales(self._prompt_keys, rewards)
-        self._units = reference.units(self._prompt_keys, rewards, self.negotiator.gains)
-        # Under `normalize_then_sum`, TRL standardises each reward itself and skips the missing ones.
-        sums_first = self.multi_objective_aggregation == "sum_then_normalize"
-        if sums_first:
-            rewards = fill_missing(rewards, self._group_size, reference.centres)
-        # TRL goes on in float32. Only its `batch` scaling compares one group with another.
-        rewards = without_offsets(
-            rewards, len(rewards) if sums_first and self.scale_rewards == "batch" else self._group_size
-        )
-        if len(self.stakeholders) > 1 or self.args.weighting != "fixed":
-            rewards = rewards / self._units
-        self.reward_weights = torch.tensor(self._weights, dtype=torch.float)
-        return torch.tensor(rewards, dtype=torch.float, device=self.accelerator.device)
+    def forward_replies(
+        self, model: Any, with_entropy: bool, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **kwargs: Any
+    ) -> Any:
+        """The pass behind all of TRL's log-probabilities: the fast one if it applies, and never moved by padding."""
+        # Of prompts of one token whose replies are all masked, there would be nothing to pack.
+        keep = all_but_last(attention_mask)
+        if not self.uses_fast_forward or self._needs_trls_head or kwargs.keys() - {"fused_lm_head"} or not keep.any():
+            # TRL passes no positions, so left padding would shift them.
+            kwargs["position_ids"] = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
+            return model(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **kwargs)
+        prompts = input_ids.masked_fill((attention_mask == 0) | (labels != -100), -1).tolist()
+        packing = Packing.from_padded(input_ids, keep, group_equal(prompts))
+        return model(packing=packing, labels=labels, statistics=with_entropy, temperature=self.temperature)
 
-    def _check_for_silence(self, completions: list, completion_ids: list) -> None:
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        split = eval_dataset if isinstance(eval_dataset, str) else "eval"
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        usable = dataset if dataset is None else self._usable(split, dataset)
+        return super().get_eval_dataloader(eval_dataset if usable is dataset else usable)
+
+    def held_out_metrics(self) -> list[Metrics]:
+        keys, rewards = (np.concatenate(part) for part in zip(*self.held_out_batches, strict=True))
+        reference, prompts = self.references["eval"], np.unique(keys).tolist()
+        means = np.ma.stack([np.ma.masked_invalid(rewards[keys == key]).mean(axis=0) for key in prompts])
+        gains = np.ma.masked_invalid(means - reference.means(prompts)) / reference.units(keys.tolist(), rewards)
+        return [gain_metrics(own.compressed(), np.arange(own.count())) if own.count() else {} for own in gains.T]
+
+    @property
+    def _needs_trls_head(self) -> bool:
+        """Our output layer has no gradient for the entropy."""
+        return bool(self.args.entropy_coef or self.args.use_adaptive_entropy or self.args.cast_lm_head_to_fp32)
+
+    def _usable(self, split: str, dataset: Prompts) -> Prompts:
+        return self.accept_rows(split, self.prompts.usable_rows(dataset), self.prompts.tokenizer)
+
+    def _sample_reference(self, reference: ReferenceRewards, rows: dict[int, Any], replies_per_prompt: int) -> None:
+        """Score replies of the reference policy to those of the `rows` on which its mean rewards are not well known."""
+        if not (keys := reference.needing_samples(rows)):
+            return
+        # Every process must score the same number of replies, and a reward function may expect whole groups.
+        count = math.ceil(len(keys) / self.accelerator.num_processes) * self.accelerator.num_processes
+        keys = [key for key in islice(cycle(keys), count) for _ in range(replies_per_prompt)]
+        own_rows = [rows[key] for key in own_part(keys, self.accelerator)]
+        seed = _stable_hash([self.args.seed, self.accelerator.process_index, reference.samples, keys])
+        prompt_ids, (model, as_reference) = self.prompts.encode(own_rows), self.as_reference()
+        with as_reference, self.accelerator.autocast():
+            reply_ids = self.sampler.sample(model, prompt_ids, seed)
+        prompts = [row["prompt"] for row in own_rows]
+        completions = list(map(self.prompts.tokenizer.decode_reply, prompts, prompt_ids, reply_ids))
+        reference.add(keys, self.reward_signs * self.score_without_logging(own_rows, completions, reply_ids))
+
+    def _check_for_silence(self, replies: ScoredReplies, group_size: int) -> None:
+        """Stop the run if a reward never gives a score."""
         # A reward may be scheduled to start late.
         at_the_end = replace(self.state, global_step=self.state.max_steps - 1, epoch=self.state.num_train_epochs)
 
         def scores_any(name: str, rows: Rows) -> bool:
-            rows = [row for row in rows for _ in range(self._group_size)]
-            replies = (list(islice(cycle(own), len(rows))) for own in (completions, completion_ids))
-            function = self.reward_funcs[self.stakeholder_names.index(name)]
-            scores = call_rewards([name], [function], reward_arguments(rows, next(replies), next(replies), at_the_end))
+            rows = [row for row in rows for _ in range(group_size)]
+            texts, ids = (list(islice(cycle(own), len(rows))) for own in (replies.completions, replies.completion_ids))
+            scores = call_rewards([name], [self._functions[name]], reward_arguments(rows, texts, ids, at_the_end))
             return any(gather_object([not np.isnan(scores).all()]))
 
-        self._silence.check(self.train_dataset, self.state.global_step / max(1, self.state.max_steps), scores_any)
+        # A resumed run may have had scores before its checkpoint.
+        self._silent_rewards.excuse(
+            name for name, count in self.by_name(self.negotiator.state["samples"]).items() if count
+        )
+        self._silent_rewards.check(
+            self.train_dataset, self.state.global_step / max(1, self.state.max_steps), scores_any
+        )
 
-    def _keep_samples(self, prompts: list, completions: list) -> None:
-        scores = self._own_part(self._rewards * self._signs)
+    def _keep_samples(self, rows: Rows, replies: ScoredReplies, group_size: int) -> None:
+        rewards = own_part(replies.rewards, self.accelerator)
         self.record_extras["samples"] = [
-            sample_of(prompts[row], completions[row], rewards=self._by_name(scores[row]))
-            for row in range(0, len(prompts), self._group_size)[:SAMPLES]
+            sample_of(rows[index]["prompt"], replies.completions[index], rewards=self.by_name(rewards[index]))
+            for index in range(0, len(rows), group_size)[:SAMPLES]
         ]
-
-    def _log_rewards_as_scored(self) -> None:
-        """TRL has just logged them negated or filled in, and their sum under weights that move."""
-        metrics, rewards = self._metrics[self._mode], torch.from_numpy(self._rewards)
-        total = (rewards * torch.tensor(self.args.reward_weights)).nansum(dim=1)[~rewards.isnan().all(dim=1)]
-        metrics["reward"][-1], metrics["reward_std"][-1] = total.mean().item(), nanstd(total).item()
-        for name, own in zip(self.stakeholder_names, (rewards * torch.from_numpy(self._signs)).T, strict=True):
-            metrics[f"rewards/{name}/mean"][-1] = own.nanmean().item()
-            metrics[f"rewards/{name}/std"][-1] = nanstd(own).item()
-            replace_latest(self._logs["rewards"][name], own.tolist())
-
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
-        self._held_out.clear()
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        reference, keys = self._references["eval"], [key for key, own in self._held_out.items() for _ in own]
-        units = reference.units(keys, np.concatenate(list(self._held_out.values())))
-        means = np.ma.stack([np.ma.masked_invalid(rewards).mean(axis=0) for rewards in self._held_out.values()])
-        by_prompt = np.ma.masked_invalid(means - reference.means(list(self._held_out))) / units
-        results = {
-            name: self._gain_metrics(gains.compressed(), np.arange(gains.count()))
-            for name, gains in zip(self.stakeholder_names, by_prompt.T, strict=True)
-            if gains.count()
-        }
-        output.metrics.update(self._held_out_summary(results, metric_key_prefix))
-        return output
-
-    def _resumable_state(self) -> dict[str, np.ndarray]:
-        state = super()._resumable_state()
-        for mode, reference in self._references.items():
-            state |= {f"reference/{mode}/{name}": value for name, value in reference.state().items()}
-        return state | {f"median/{name}": median.calibration for name, median in self._sources.medians.items()}
-
-    def _reorder(self, order: list[int]) -> None:
-        super()._reorder(order)
-        self.reward_funcs: list = [self.reward_funcs[i] for i in order]
-        self.args.reward_weights = [self.args.reward_weights[i] for i in order]
-        self.reward_func_names, self._signs = self.stakeholder_names, self._signs[order]
-
-    def _resume(self, state: dict[str, np.ndarray]) -> None:
-        super()._resume(state)
-        self._silence.excuse(name for name, count in self._by_name(state["samples"]).items() if count)
-        for mode, reference in self._references.items():
-            reference.restore({name: state[f"reference/{mode}/{name}"] for name in reference.state()})
-        for name, median in self._sources.medians.items():
-            median.calibration[:] = state[f"median/{name}"]
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if set(self.changed_settings) & set(DECIDE_THE_REWARDS):
-            # The reference must be sampled and scored again, as the policy now is.
-            self._references = {mode: ReferenceRewards(len(self.stakeholders)) for mode in self._references}
-            for median in self._sources.medians.values():
-                median.calibration[:] = np.nan
-
-
-def replace_latest(log: Any, values: list[float]) -> None:
-    """Overwrite the end of one of TRL's bounded logs of completions."""
-    for back in range(1, min(len(log), len(values)) + 1):
-        log[-back] = values[-back]
 
 
 def _quantized_bases(model: Any, quantization: Any) -> dict[str, Any]:
@@ -263,14 +317,7 @@ def _quantized_bases(model: Any, quantization: Any) -> dict[str, Any]:
     return {PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter(name) else name: quantization}
 
 
-def _check_prompts(dataset: Any, per_rollout: int) -> None:
-    if isinstance(dataset, Dataset) and len(dataset) < per_rollout:
-        raise ValueError(f"`train_dataset` has {len(dataset)} prompts, and one rollout needs {per_rollout}.")
-    if isinstance(dataset, Dataset | IterableDataset) and "prompt" not in (columns := list(next(iter(dataset), ()))):
-        raise ValueError(f"`train_dataset` must have rows with a column `prompt`, got the columns {columns}.")
-
-
-def _key(value: Any) -> int:
+def _stable_hash(value: Any) -> int:
     """A number that stands for `value` in every process and run."""
     text = json.dumps(value, sort_keys=True, default=str)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,16 +20,19 @@ logger = logging.getLogger(__name__)
 
 # In a batch: (pairs, stakeholders), the probability that `chosen` is better, or NaN for no opinion.
 LABELS = "stakeholder_labels"
-# In a streamed row and its batch: what stands for the prompt, so that the trainer knows which ones it has seen.
+# In a streamed row and its batch: a hash of the prompt, so that the trainer knows which ones it has seen.
 PROMPT_HASH = "prompt_hash"
+COLLATED_COLUMNS = (*LABEL_COLUMNS, PROMPT_HASH)
+# The entries of a batch that are for the loss, and not for the model.
+LOSS_INPUTS = (LABELS, PROMPT_HASH, "margin", "completion_mask", "ref_chosen_logps", "ref_rejected_logps")
 
 
 @dataclass
 class LabelCollator:
-    """Adds `LABELS` to the batches of another collator."""
+    """Adds `LABELS` to the batches of another collator, with a column for each of `names`."""
 
     collator: Callable[[list[dict[str, Any]]], dict[str, Any]]
-    names: list[str]
+    names: list[str] = field(default_factory=list)
 
     def __call__(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
         labels = [labels_of(example, owner_of_unlabelled(self.names)) for example in examples]

@@ -7,14 +7,16 @@ from datasets import Dataset, IterableDataset
 from trl.trainer.utils import global_then_local_main_first
 
 from ...data.rows import LABEL_COLUMNS, TEMPLATE_COLUMNS, Row, labels_of, separate_prompt
+from ...data.splits import prompt_hash
 from ...data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, Unusable, UsableRows, rows_of
 from ...records import digest
+from .labels import PROMPT_HASH
 
 Pairs: TypeAlias = Dataset | IterableDataset
 Batch = dict[str, list]
 
 SIDES = ("chosen", "rejected")
-_FLAW, _IS_CUT = "reason_to_drop", "is_cut"
+_DROP_REASON, _IS_CUT = "reason_to_drop", "is_cut"
 # TRL's `RewardTrainer` takes tokens under either pair of names.
 TOKEN_COLUMNS = ("chosen_ids", "rejected_ids", "chosen_input_ids", "rejected_input_ids")
 
@@ -42,6 +44,7 @@ def tokenize_pairs(
         joined: As for TRL's `RewardTrainer`, put the prompt at the start of `chosen_ids` and of `rejected_ids`. Rows
             that have those already are only cut.
         keep_end: Leave the cut to TRL's collator, which keeps a row's last tokens.
+        processes: How many processes tokenise a data set that is not streamed.
     """
     arguments = {"tokenizer": tokenizer, "max_length": max_length, "joined": joined, "keep_end": keep_end}
     with global_then_local_main_first():
@@ -52,12 +55,14 @@ def tokenize_pairs(
             options["new_fingerprint"] = digest([dataset._fingerprint, arguments | {"tokenizer": fingerprint}])[:32]
         dataset = dataset.map(_tokenize, batched=True, batch_size=ROWS_AT_ONCE, fn_kwargs=arguments, **options)
     if isinstance(dataset, IterableDataset):
-        usable = dataset.filter(lambda flaw: not flaw, input_columns=_FLAW)
-        return UsableRows(usable.remove_columns([_FLAW, _IS_CUT]), Counter(), 0)
-    flaws, is_cut = dataset[_FLAW][:], dataset[_IS_CUT][:]
-    rows = [row for row, flaw in enumerate(flaws) if not flaw]
-    usable = dataset.remove_columns([_FLAW, _IS_CUT]).select(rows)
-    return UsableRows(usable, Counter(filter(None, flaws)), sum(is_cut[row] for row in rows))
+        usable = dataset.filter(lambda reason: not reason, input_columns=_DROP_REASON)
+        if "prompt" in next(iter(usable), {}):
+            usable = usable.map(lambda row: {PROMPT_HASH: prompt_hash(row)})
+        return UsableRows(usable.remove_columns([_DROP_REASON, _IS_CUT]), Counter(), 0)
+    reasons, is_cut = dataset[_DROP_REASON][:], dataset[_IS_CUT][:]
+    rows = [row for row, reason in enumerate(reasons) if not reason]
+    usable = dataset.remove_columns([_DROP_REASON, _IS_CUT]).select(rows)
+    return UsableRows(usable, Counter(filter(None, reasons)), sum(is_cut[row] for row in rows))
 
 
 def _tokenize(batch: Batch, tokenizer: RowTokenizer, max_length: int | None, joined: bool, keep_end: bool) -> Batch:
@@ -85,12 +90,23 @@ def _columns(row: Row, tokens: Tokens | Unusable, joined: bool) -> Row:
     # A row that is to be dropped still needs tokens, so that its columns have a type.
     prompt, (chosen, rejected), is_cut = Tokens([0], [[0], [0]]) if isinstance(tokens, Unusable) else tokens
     if isinstance(tokens, Unusable):
-        flaw = tokens.reason
+        reason = tokens.reason
     elif chosen == rejected:
         were_equal = not is_cut or ("chosen" in row and row["chosen"] == row["rejected"])
-        flaw = "identical replies" if were_equal else "identical after truncation"
+        reason = "identical replies" if were_equal else "identical after truncation"
     else:
-        flaw = "" if labels_of(row) else "no opinion"
+        reason = "" if labels_of(row) else "no opinion"
     if joined:
-        return {"chosen_ids": prompt + chosen, "rejected_ids": prompt + rejected, _FLAW: flaw, _IS_CUT: is_cut}
-    return {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected, _FLAW: flaw, _IS_CUT: is_cut}
+        return {
+            "chosen_ids": prompt + chosen,
+            "rejected_ids": prompt + rejected,
+            _DROP_REASON: reason,
+            _IS_CUT: is_cut,
+        }
+    return {
+        "prompt_ids": prompt,
+        "chosen_ids": chosen,
+        "rejected_ids": rejected,
+        _DROP_REASON: reason,
+        _IS_CUT: is_cut,
+    }

@@ -2,6 +2,7 @@ import math
 from dataclasses import dataclass, fields
 
 from ...checks import check_choice, check_range, option
+from ...compat.grpo import allowing_lone_replies
 from ..grpo.config import CGAOGRPOConfig
 
 # Inherited options that PPO sets from one of its own.
@@ -26,26 +27,55 @@ _REFUSED = {
 
 @dataclass
 class CGAOPPOConfig(CGAOGRPOConfig):
-    """Configuration of `CGAOPPOTrainer`: `CGAOGRPOConfig`, and the options and defaults of TRL 1.12's `PPOConfig`."""
+    """Configuration of `CGAOPPOTrainer`: `CGAOGRPOConfig`, with the options and defaults of TRL 1.12's `PPOConfig`.
 
-    learning_rate: float = option(3e-6, "The initial learning rate for AdamW.")
-    temperature: float = option(0.7, "The temperature for sampling.")
-    num_generations: int = option(1, "Replies sampled for each prompt.")
-    disable_dropout: bool = option(True, "Dropout would make the ratio differ from 1 before any update.")
+    Args:
+        learning_rate: AdamW's initial learning rate. With LoRA, raise it to about 1e-4.
+        temperature: Raise it to sample more varied replies.
+        num_generations: Replies to each prompt. Raise it to put fewer prompts in a rollout, each with more replies.
+        disable_dropout: Dropout would move the policy's ratio away from 1 before any update.
+        num_iterations: Set `num_ppo_epochs` instead.
+        epsilon: Set `cliprange` instead.
+        max_completion_length: Set `response_length` instead.
+        response_length: Raise it to allow replies more tokens, which takes longer.
+        num_ppo_epochs: Raise it to train on each rollout more often, further from the policy that sampled it.
+        total_episodes: Raise it to train on more replies in all. It sets `max_steps`.
+        kl_coef: Raise it to stay closer to the reference. It is in standard deviations of the rewards, for each nat.
+        kl_estimator: `k1`, the log-ratio, or `k3`, which is never negative.
+        cliprange: Raise it to let the policy move further on one rollout.
+        cliprange_value: Raise it to let the critic move further on one rollout.
+        vf_coef: Raise it to give the critic's loss more weight beside the policy's.
+        gamma: The discount factor. Raise it to give early tokens more credit for a reply's reward.
+        lam: Raise it to base advantages more on the rewards and less on the critic, with less bias and more noise.
+        missing_eos_penalty: Raise it to favour replies that end by themselves. It is in standard deviations.
+        whiten_rewards: Whether to scale each stakeholder's per-token rewards to unit variance.
+
+    Example:
+        ```python
+        from trl_cgao import CGAOPPOConfig
+
+        args = CGAOPPOConfig("runs/ppo", learning_rate=1e-4, total_episodes=10_000, kl_coef=0.1)
+        ```
+    """
+
+    learning_rate: float = option(3e-6, "AdamW's initial learning rate. With LoRA, raise it to about 1e-4.")
+    temperature: float = option(0.7, "Raise it to sample more varied replies.")
+    num_generations: int = option(1, "Replies to each prompt. Raise it to put fewer prompts in a rollout.")
+    disable_dropout: bool = option(True, "Dropout would move the policy's ratio away from 1 before any update.")
     num_iterations: int | None = option(None, "Set `num_ppo_epochs` instead.")
     epsilon: float | None = option(None, "Set `cliprange` instead.")
     max_completion_length: int | None = option(None, "Set `response_length` instead.")
-    response_length: int = option(53, "The most tokens in a reply.")
-    num_ppo_epochs: int = option(4, "Passes over each rollout.")
-    total_episodes: int | None = option(None, "Replies to train on in all. Sets `max_steps`.")
-    kl_coef: float = option(0.05, "The penalty for each nat of KL, in standard deviations of the rewards.")
-    kl_estimator: str = option("k1", "`k1` (the log-ratio) or `k3`.")
-    cliprange: float = option(0.2, "How far the policy's ratio may move from 1.")
-    cliprange_value: float = option(0.2, "How far a value may move within one rollout.")
-    vf_coef: float = option(0.1, "The weight of the value loss.")
-    gamma: float = option(1.0, "The discount factor.")
-    lam: float = option(0.95, "λ of generalised advantage estimation.")
-    missing_eos_penalty: float | None = option(None, "Taken off an unfinished reply's rewards, in standard deviations.")
+    response_length: int = option(53, "Raise it to allow replies more tokens, which takes longer.")
+    num_ppo_epochs: int = option(4, "Raise it to train on each rollout more often.")
+    total_episodes: int | None = option(None, "Raise it to train on more replies in all. It sets `max_steps`.")
+    kl_coef: float = option(0.05, "The KL penalty, in standard deviations. Raise it to stay closer to the reference.")
+    kl_estimator: str = option("k1", "`k1`, the log-ratio, or `k3`, which is never negative.")
+    cliprange: float = option(0.2, "Raise it to let the policy move further on one rollout.")
+    cliprange_value: float = option(0.2, "Raise it to let the critic move further on one rollout.")
+    vf_coef: float = option(0.1, "Raise it to give the critic's loss more weight beside the policy's.")
+    gamma: float = option(1.0, "The discount factor. Raise it to give early tokens more credit for a reply's reward.")
+    lam: float = option(0.95, "Raise it to base advantages more on the rewards and less on the critic.")
+    missing_eos_penalty: float | None = option(None, "Raise it to favour replies that end by themselves.")
     whiten_rewards: bool = option(False, "Scale each stakeholder's per-token rewards to unit variance.")
 
     def __post_init__(self) -> None:
@@ -59,16 +89,9 @@ class CGAOPPOConfig(CGAOGRPOConfig):
                 raise ValueError(f"PPO calls `{name}` `{own}`. Set that instead.")
             setattr(self, name, getattr(self, own))
 
-        # GRPO refuses one reply a prompt, so it is shown a group as large as one process's part of a rollout.
-        samples = self.num_generations
-        self.num_generations_eval: int = self.num_generations_eval or samples
-        if samples == 1:
-            steps = self.steps_per_generation or self.gradient_accumulation_steps
-            self.num_generations = self.generation_batch_size or self.per_device_train_batch_size * steps
-            if self.num_generations < 2:
-                raise ValueError("A rollout needs two replies. Raise the batch size or `gradient_accumulation_steps`.")
-        super().__post_init__()
-        self.num_generations = samples
+        self.num_generations_eval: int = self.num_generations_eval or self.num_generations
+        with allowing_lone_replies(self):
+            super().__post_init__()
         if self.num_ppo_epochs > 1 and self.steps_per_generation % self.gradient_accumulation_steps:
             raise ValueError(
                 "Each PPO epoch needs whole steps: make a rollout a multiple of one optimizer step's batch."

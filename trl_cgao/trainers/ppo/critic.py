@@ -1,12 +1,14 @@
 """A value head for each stakeholder, on the policy's own backbone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from ...checks import InputError
 from ...forward import base_of, with_label_states, wrap_forward
 
 CRITIC = "value_heads"
@@ -22,24 +24,44 @@ class ActorCriticOutput(ModelOutput):
     state_values: Tensor | None = None
 
 
-def add_critic(model: nn.Module, n: int) -> nn.Linear:
-    """Add the heads, at 0, and let `model(..., with_values=True)` return an `ActorCriticOutput`."""
-    base = base_of(model)
-    embedding = base.get_output_embeddings().weight
-    heads = nn.utils.skip_init(nn.Linear, embedding.size(1), n, device=embedding.device)
-    for parameter in heads.parameters():
-        nn.init.zeros_(parameter)
-    base.add_module(CRITIC, heads)
-    base.register_state_dict_post_hook(_leave_out_critic)
-    heads.register_load_state_dict_pre_hook(_keep_if_missing)
-    wrap_forward(base, "with_values", _forward_with_values)
-    return heads
+class Critic:
+    """Adds `n` value heads, at 0, to `model`. `model(..., with_values=True)` then gives an `ActorCriticOutput`."""
+
+    def __init__(self, model: nn.Module, n: int) -> None:
+        base = base_of(model)
+        embedding = base.get_output_embeddings().weight
+        self.heads = nn.utils.skip_init(nn.Linear, embedding.size(1), n, device=embedding.device)
+        for parameter in self.heads.parameters():
+            nn.init.zeros_(parameter)
+        base.add_module(CRITIC, self.heads)
+        base.register_state_dict_post_hook(_leave_out_critic)
+        self.heads.register_load_state_dict_pre_hook(_keep_if_missing)
+        wrap_forward(base, "with_values", _forward_with_values)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {name: value.float().cpu().numpy() for name, value in self.heads.state_dict().items()}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        if len(state["bias"]) != self.heads.out_features:
+            raise InputError("PPO cannot change to or from `weighting='pooled'` on resuming: that has only one critic.")
+        self.heads.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
 
 
-def hide_critic_from_vllm(generation: Any) -> None:
-    """TRL's `VLLMGeneration` sends every weight of the model, and vLLM refuses a name that it does not know."""
-    weights = generation._iter_named_params
-    generation._iter_named_params = lambda: (item for item in weights() if CRITIC not in item[0].split("."))
+@dataclass
+class ActorCritic:
+    """Is called like `model`, and keeps the critic's values. TRL's methods return only the log-probabilities."""
+
+    model: nn.Module
+    outputs: list[Tensor] = field(default_factory=list)
+
+    def __call__(self, **inputs: Any) -> ActorCriticOutput:
+        output = self.model(**inputs, with_values=True)
+        self.outputs.append(output.state_values)
+        return output
+
+    def values(self, reply_length: int) -> Tensor:
+        """(B, T, n) for the replies' tokens in all the calls so far."""
+        return torch.cat(self.outputs)[:, -reply_length:]
 
 
 def _leave_out_critic(model: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:

@@ -1,11 +1,41 @@
-"""PPO's advantages and value loss, for n stakeholders at once. B replies have up to T tokens; `mask` is (B, T)."""
+"""PPO's advantages and value loss, as pure functions, for n stakeholders at once.
+
+B replies have up to T tokens, and `mask` (B, T) marks those that are not padding.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from .config import CGAOPPOConfig
+
+# Sums a tensor over the processes.
 Total = Callable[[Tensor], Tensor]
+
+
+def advantages_and_returns(
+    scores: Tensor, kl: Tensor, values: Tensor, mask: Tensor, weights: Tensor, config: CGAOPPOConfig, total: Total
+) -> tuple[Tensor, Tensor]:
+    """The policy's whitened advantages (B, T), and the returns (B, T, n) that the critics should predict.
+
+    Args:
+        scores: (B, n) each reply's rewards, with NaN for no opinion.
+        kl: (B, T) each token's estimate of the KL to the reference.
+        values: (B, T, n) the critics' values when the replies were sampled.
+        weights: (n,) the stakeholders' weights.
+    """
+    is_scored = ~scores.isnan()
+    rewards = token_rewards(scores.nan_to_num(), config.kl_coef * kl, mask)
+    if config.whiten_rewards:
+        rewards = whiten(rewards, mask[..., None] * is_scored[:, None], total, shift_mean=False)
+    with torch.autocast(mask.device.type, enabled=False):
+        own = generalized_advantages(rewards, values, mask, config.gamma, config.lam)
+    # Those with an opinion on a reply divide all the weight on it, so that its KL still counts once.
+    weights = weights * is_scored
+    weights = weights / weights.sum(dim=1, keepdim=True).clamp(min=1e-30)
+    advantages = whiten((own * weights[:, None]).sum(dim=2), mask * weights.any(dim=1, keepdim=True), total)
+    return advantages, own + values
 
 
 def kl_penalties(log_probs: Tensor, reference: Tensor, estimator: str) -> Tensor:
@@ -36,7 +66,6 @@ def whiten(values: Tensor, mask: Tensor, total: Total, shift_mean: bool = True) 
     """`values` (B, T, ...) with unit variance where `mask` (the same shape) is set, and 0 elsewhere.
 
     Args:
-        total: Sums a tensor over the processes.
         shift_mean: Move the mean to 0. Otherwise it stays where it was.
     """
     count = total(mask.sum(dim=(0, 1)))

@@ -3,10 +3,48 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ...rewards.heads import head_layers, is_in_head
+
+# The scales follow roughly the last 1,000 replies.
+_SCALE_DECAY = 0.999
+
+
+class ScoreScales:
+    """The running mean and standard deviation of each head's scores, by which `RewardModel` standardises them.
+
+    They are kept in the model's `config.cgao_heads`, so that the model in memory is always ready to score.
+    """
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        # The decayed count, sum and sum of squares.
+        self._moments = np.zeros((3, len(config.cgao_heads["names"])))
+
+    def add(self, scores: np.ndarray) -> None:
+        moments = [(scores**power).sum(axis=0) for power in range(3)]
+        self.load_state_dict({"score_moments": _SCALE_DECAY ** len(scores) * self._moments + moments})
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {"score_moments": self._moments}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        self._moments = state["score_moments"]
+        _, means, squares = self._moments / np.maximum(self._moments[0], 1e-30)
+        deviations = np.sqrt(np.maximum(squares - means**2, 0))
+        scales = np.where(deviations > 0, deviations, 1.0)
+        self._config.cgao_heads = self._config.cgao_heads | {"means": means.tolist(), "scales": scales.tolist()}
+
+
+def accept_own_heads(config: Any, names: list[str]) -> None:
+    """TRL refuses a model with several heads, but training one further is fine if they are for the same `names`."""
+    labels = list(config.id2label.values())
+    if len(labels) > 1 and labels not in (names, [f"LABEL_{index}" for index in range(len(names))]):
+        raise ValueError(f"The model must have one output, or one for each of {names}: got {labels}.")
+    config.num_labels = 1
 
 
 def output_layers(model: nn.Module) -> list[nn.Linear]:
@@ -22,8 +60,8 @@ def output_layers(model: nn.Module) -> list[nn.Linear]:
 
 
 @torch.no_grad()
-def give_each_a_head(model: Any, names: list[str], fresh: bool, in_float32: bool) -> None:
-    """Widen the output layer to one row for each name, in place, so that an optimizer made earlier still holds it.
+def give_each_a_head(model: Any, n: int, fresh: bool, in_float32: bool) -> None:
+    """Widen the output layer to `n` rows, in place, so that an optimizer made earlier still holds it.
 
     Args:
         fresh: Whether the layer is untrained. It then starts at 0, since a random one is noise to be unlearned.
@@ -31,18 +69,12 @@ def give_each_a_head(model: Any, names: list[str], fresh: bool, in_float32: bool
     """
     for layer in output_layers(model):
         for parameter in layer.parameters():
-            rows = parameter.data.expand(len(names), *parameter.shape[1:]).clone()
+            rows = parameter.data.expand(n, *parameter.shape[1:]).clone()
             parameter.data = rows.zero_() if fresh else rows
-        layer.out_features = len(names)
+        layer.out_features = n
     for name, parameter in model.named_parameters():
         if in_float32 and parameter.requires_grad and is_in_head(name):
             parameter.data = parameter.data.float()
-    name_heads(model.config, names)
-
-
-def name_heads(config: Any, names: list[str]) -> None:
-    config.id2label = dict(enumerate(names))
-    config.label2id = {name: index for index, name in enumerate(names)}
 
 
 def with_own_pad_token(tokenizer: Any) -> Any:

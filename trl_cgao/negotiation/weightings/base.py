@@ -1,0 +1,75 @@
+"""What a weighting is given, and what it must return."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where the n stakeholders stand before an update. Arrays are (n,), in the order of `trainer.stakeholders`.
+
+    Attributes:
+        entitlements: Each one's claim to gain. They sum to 1, and a stakeholder with 0 is only monitored.
+        gains: The running mean of each one's gain over the reference policy, as logged in `cgao/gain/<name>`.
+        scaled_gains: `gains` over their mean size plus `gain_floor`, so that they are of the order of 1 in any run.
+        agreement: (n, n) inner products of the stakeholders' gradients (DPO) or advantages (PPO and GRPO), scaled to a
+            mean diagonal of 1. An entry is negative where two conflict. A row is 0 where nothing was measured.
+        has_signal: Who is entitled, has a measured direction, and has labels that do not look random.
+        shares: Each one's Shapley share of what the next step can gain. They sum to 1.
+        powers: Bargaining powers, of which allies split one between them. They sum to 1.
+        previous_weights: The weights of the last update, or the entitlements before the first.
+        lookahead: How much the next step is expected to change `scaled_gains`, per unit of agreement.
+        options: The `NegotiationOptions`, such as `fairness_weight`.
+    """
+
+    entitlements: np.ndarray
+    gains: np.ndarray
+    scaled_gains: np.ndarray
+    agreement: np.ndarray
+    has_signal: np.ndarray
+    shares: np.ndarray
+    powers: np.ndarray
+    previous_weights: np.ndarray
+    lookahead: float
+    options: Any
+
+
+class Weighting(ABC):
+    """A rule that chooses the stakeholders' weights before each update. Give an instance as a config's `weighting`.
+
+    Attributes:
+        needs_agreement: Set it to `True` if the rule reads `agreement`, `has_signal`, `shares` or `powers`. Only then
+            does DPO measure each stakeholder's gradient, and are random labels looked for.
+
+    Example:
+        ```python
+        import numpy as np
+        from trl_cgao import CGAODPOConfig, Weighting
+
+        class FavourWhoIsBehind(Weighting):
+            def weights(self, standing):
+                return standing.entitlements * np.exp(-standing.scaled_gains)
+
+        args = CGAODPOConfig("runs/mine", weighting=FavourWhoIsBehind())
+        ```
+    """
+
+    needs_agreement = False
+
+    @abstractmethod
+    def weights(self, standing: Standing) -> ArrayLike:
+        """Choose the weights of the next update.
+
+        Checkpoints do not save a weighting, and it may be asked twice about one update. So keep no state in it, and
+        build on `standing.previous_weights` instead.
+
+        Args:
+            standing: The stakeholders' entitlements, gains and agreement.
+
+        Returns:
+            One weight for each stakeholder, at least 0 and at any scale. They are then scaled to sum to 1.
+        """

@@ -1,0 +1,54 @@
+"""What an evaluation logs about the stakeholders."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from ..data.splits import prompt_hashes
+from ..negotiation.negotiator import Negotiator
+from ..negotiation.welfare import nash_welfare
+from ..stakeholder import Stakeholder
+
+Metrics = dict[str, float]
+
+
+def summarize(results: list[Metrics], stakeholders: list[Stakeholder], negotiator: Negotiator | None) -> Metrics:
+    """Each stakeholder's `results` under its name, and the figures that stand for all who are entitled."""
+    pairs = list(zip(stakeholders, results, strict=True))
+    summary = {f"cgao/{metric}/{s.name}": value for s, own in pairs for metric, value in own.items()}
+    counted = [index for index, (stakeholder, own) in enumerate(pairs) if stakeholder.entitlement and own]
+    if not counted:
+        return summary
+    entitlements = np.array([stakeholders[index].entitlement for index in counted])
+    values = {metric: [results[index].get(metric, math.nan) for index in counted] for metric in results[counted[0]]}
+    if negotiator is None:
+        # A reward model's benefit is how much lower its loss is than a coin toss's.
+        benefits = math.log(2) - np.array(values["loss"])
+    else:
+        summary["cgao/worst_gain"] = min(values["gain"])
+        # Random labels gain 0 give or take noise, which would then decide the whole welfare.
+        benefits = np.where(negotiator.null_players[counted], negotiator.options.gain_floor, values["gain"])
+    summary["cgao/welfare"] = nash_welfare(benefits, entitlements)
+    if "loss" in values:
+        # By entitlement and not by the moving weights, so that evaluations can be compared.
+        summary["loss"] = fmean(values["loss"], entitlements)
+    return summary
+
+
+def gain_metrics(gains: np.ndarray, prompts: np.ndarray) -> Metrics:
+    """The mean of one stakeholder's held-out gains, and its standard error, clustered by their `prompts`."""
+    residuals = np.bincount(np.unique(prompts, return_inverse=True)[1], gains - gains.mean())
+    metrics, size = {"gain": float(gains.mean()), "prompts": len(residuals)}, len(residuals)
+    if size > 1:
+        metrics["gain_error"] = float(np.linalg.norm(residuals) * (size / (size - 1)) ** 0.5 / len(gains))
+    return metrics
+
+
+def prompts_in(data: Any) -> set[int]:
+    """The hashes of the prompts in a data set, or in a mapping of them. A stream's are noted as they come."""
+    if isinstance(data, dict):
+        return set().union(*map(prompts_in, data.values()))
+    return set(prompt_hashes(data)) if isinstance(data, Dataset) and "prompt" in data.column_names else set()

@@ -1,0 +1,92 @@
+"""`cgao_state.safetensors`: what a checkpoint holds beyond the model and the optimizer."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from ..checks import InputError
+from ..names import clean_name
+from ..records import check_version
+
+logger = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+
+STATE_FILE = "cgao_state.safetensors"
+STATE_VERSION = 3
+# What became of the arrays of versions 1 and 2. Those with None are of no more use.
+_SINCE_VERSION_3 = {
+    "clues": "signal_statistics",
+    "debts": "shortfall_integrals",
+    "tastes": "meter/preference_directions",
+    "recent_gains": None,
+    "recent_counts": None,
+}
+# Version 1 lacks the sums whose names start so, and they then start from 0.
+_NOT_IN_VERSION_1 = ("samples", "signal_statistics", "shortfall_integrals", "meter/", "noise/", "known_pairs/")
+# These rest on the rewards of the reference's replies.
+_MEASURED_WITH_THE_REWARDS = ("reference/", "median/")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Arrays: ...
+
+    def load_state_dict(self, state: Arrays) -> None: ...
+
+
+@dataclass
+class SavedState:
+    """The objects that a trainer needs back on resuming, each under the prefix of its arrays' names."""
+
+    parts: dict[str, Stateful]
+
+    def arrays(self) -> Arrays:
+        return {prefix + name: own for prefix, part in self.parts.items() for name, own in part.state_dict().items()}
+
+    def restore(self, arrays: Arrays, skip: tuple[str, ...] = ()) -> None:
+        for prefix, part in self.parts.items():
+            if not prefix.startswith(skip):
+                part.load_state_dict({name: arrays[prefix + name] for name in part.state_dict()})
+
+    def save(self, checkpoint: Path, names: list[str]) -> None:
+        arrays = {name: np.ascontiguousarray(value) for name, value in self.arrays().items()}
+        metadata = {"format_version": str(STATE_VERSION), "stakeholders": json.dumps(names)}
+        save_file(arrays, checkpoint / STATE_FILE, metadata)
+
+    def check(self, checkpoint: str, names: list[str]) -> list[str]:
+        """Refuse the checkpoint of another kind of run. Returns the stakeholders' `names` in its order."""
+        if not Path(checkpoint, STATE_FILE).exists():
+            return names
+        arrays, saved_names = self._read(checkpoint)
+        if set(saved_names) != set(names):
+            raise InputError(f"{checkpoint} was trained for {saved_names}, not for {names}.")
+        if arrays.keys() != self.arrays().keys():
+            raise InputError(f"{checkpoint} is not from a run of this trainer with these rewards.")
+        return saved_names
+
+    def load(self, checkpoint: str, rewards_changed: bool) -> None:
+        """If the rewards have changed, the reference's are left to be measured afresh."""
+        if Path(checkpoint, STATE_FILE).exists():
+            self.restore(self._read(checkpoint)[0], skip=_MEASURED_WITH_THE_REWARDS if rewards_changed else ())
+        else:
+            logger.warning("%s has no %s, so the stakeholders' statistics start afresh.", checkpoint, STATE_FILE)
+
+    def _read(self, checkpoint: str) -> tuple[Arrays, list[str]]:
+        """The arrays as this version names them, and the stakeholders' names."""
+        with safe_open(file := Path(checkpoint, STATE_FILE), "numpy") as saved:
+            version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])
+            check_version(version, STATE_VERSION, file)
+            arrays = {
+                new: own for name, own in saved.get_tensors().items() if (new := _SINCE_VERSION_3.get(name, name))
+            }
+        if version == 1:
+            arrays |= {
+                name: np.zeros_like(own) for name, own in self.arrays().items() if name.startswith(_NOT_IN_VERSION_1)
+            }
+        return arrays, list(map(clean_name, names))
