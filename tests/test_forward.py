@@ -159,7 +159,7 @@ def test_generation_saving_and_other_models_are_unchanged(model_type, tmp_path):
 def test_what_is_not_proven_exact_is_not_packed():
     assert "tested architectures" in packing_obstacle(tiny_model("opt"))
     assert "'eager'" in packing_obstacle(tiny_model("llama", attn_implementation="eager"))
-    assert "rotary" in packing_obstacle(tiny_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}))
+    assert "rotary" in packing_obstacle(tiny_model("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}))
     prompt_tuning = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     assert "adapter" in packing_obstacle(get_peft_model(tiny_model("llama"), prompt_tuning))
 

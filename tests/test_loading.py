@@ -46,6 +46,7 @@ def gain_in_evaluate(folder):
 
 @pytest.fixture(scope="module")
 def qwen_with_vision(tmp_path_factory):
+    pytest.importorskip("transformers.models.qwen3_5")
     sizes = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 32}
     text = sizes | {"num_attention_heads": 2, "num_key_value_heads": 2, "layer_types": ["full_attention"]}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}

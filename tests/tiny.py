@@ -1,5 +1,6 @@
 """Tiny random models, a byte tokenizer and synthetic rows."""
 
+import os
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainingArguments
 
 import trl_cgao
 
@@ -118,11 +119,20 @@ SETTINGS = {
 ADAM = {"optim": "adamw_torch", "learning_rate": 5e-3, "max_grad_norm": 1.0}
 
 
+def in_installed_words(options):
+    """Older versions of transformers say `gradient_checkpointing` for `activation_checkpointing`."""
+    if "activation_checkpointing" in TrainingArguments.__dataclass_fields__:
+        return options
+    return {name.replace("activation_check", "gradient_check"): value for name, value in options.items()}
+
+
 def build(method, model, rows, folder, *, stock=False, peft=True, trainer_options=None, stakeholders=None, **options):
     """Our trainer for `method`, or TRL's. `options` go to the config."""
+    # Before version 5, transformers passes one config's `bf16` on to the next through the environment.
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
     package, prefix = (trl, method) if stock else (trl_cgao, f"CGAO{method}")
     arguments = {
-        "args": getattr(package, f"{prefix}Config")(str(folder), **SETTINGS | options),
+        "args": getattr(package, f"{prefix}Config")(str(folder), **in_installed_words(SETTINGS | options)),
         "train_dataset": Dataset.from_list(rows) if isinstance(rows, list) else rows,
         "peft_config": lora(task_type="SEQ_CLS" if method == "Reward" else "CAUSAL_LM")
         if peft is True

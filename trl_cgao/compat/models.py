@@ -1,20 +1,55 @@
-"""What the forward pass and the loaders need of transformers, TRL, PEFT and accelerate that is not public API."""
+"""What models and their loading need of the Hugging Face libraries that is private, or differs between versions."""
 
 from functools import partial
+from inspect import signature
 from typing import Any
 
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoSelfAttention
+from transformers.models.t5.modeling_t5 import T5Stack
 from transformers.utils import cached_file
+
+# The name under which T5's decoder takes its cache. It would silently ignore the other.
+T5_CACHE_ARGUMENT = "cache" if "cache" in signature(T5Stack.forward).parameters else "past_key_values"
+
+# Older versions of PEFT take this argument and ignore it.
+_STRICT: dict[str, Any] = {"strict_adapter_check": "error"}
+_PEFT_IS_STRICT = _STRICT.keys() <= signature(PeftModel.load_adapter).parameters.keys()
+_LOADED_APART = ("prompt_encoder", "vblora_vector_bank", ".tinylora_v.", ".unilora_theta_d.", ".vera_A", ".vera_B")
 
 
 def find_file(name: str, file: str, **options: Any) -> str | None:
     """The local path of `file` of the model `name`, in a folder or on the hub, or None if the model has no such file.
 
-    A hub that cannot be reached is still an error. `options` are those of `cached_file`, such as `revision`.
+    `options` are those of `cached_file`, such as `revision`.
     """
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options)
+
+
+def load_peft_model(base: nn.Module, name: str, config: PeftConfig, is_trainable: bool, **options: Any) -> PeftModel:
+    """`PeftModel.from_pretrained`, which raises `RuntimeError` if one of the adapter's weights is missing or unused."""
+    model = PeftModel.from_pretrained(base, name, config=config, is_trainable=is_trainable, **_STRICT, **options)
+    if not _PEFT_IS_STRICT:
+        # Only `load_adapter` tells which weights did not fit.
+        load_adapter(model, name, "default", is_trainable=is_trainable, **options)
+    return model
+
+
+def load_adapter(model: PeftModel, name: str, adapter_name: str, **options: Any) -> None:
+    """`model.load_adapter`, which raises `RuntimeError` if one of the adapter's weights is missing or unused."""
+    report = model.load_adapter(name, adapter_name, **_STRICT, **options)
+    # Virtual tokens, whose names have no dot, and weights that all layers share are restored in another way.
+    keys = (key for key in report.missing_keys + report.unexpected_keys if "." in key)
+    if misfits := [key for key in keys if not any(part in key for part in _LOADED_APART)]:
+        raise RuntimeError(f"These weights of the adapter {name} are missing or unused: {misfits}")
+
+
+def t5_output_scale(model: PreTrainedModel) -> float:
+    """What T5 multiplies its last states by. Before transformers 5, that depended on whether its weights are tied."""
+    scales = getattr(model.config, "scale_decoder_outputs", model.config.tie_word_embeddings)
+    return model.model_dim**-0.5 if scales else 1.0
 
 
 def attention_implementation(model: PreTrainedModel) -> str:

@@ -17,6 +17,7 @@ from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import use_adapter
 
 from ..checks import InputError
+from ..compat.models import load_adapter
 from ..data.row_format import RowFormat
 from ..data.rows import Row
 from ..data.tokens import RowTokenizer
@@ -142,5 +143,5 @@ def before_training(policy: Policy, **loading: Any) -> Policy:
             return replace(load_policy(base, revision=adapter.revision, **loading), name=name)
         name += " with repeated layers" if getattr(adapter, "layer_replication", None) else ""
         return replace(policy, name=name, context=model.disable_adapter)
-    model.load_adapter(policy.name, "ref", subfolder="ref", strict_adapter_check="error")
+    load_adapter(model, policy.name, "ref", subfolder="ref")
     return replace(policy, name=f"{policy.name}/ref", context=partial(use_adapter, model.eval(), "ref"))

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from peft import PeftConfig, PeftModel, load_peft_weights
+from peft import PeftConfig, load_peft_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file
+from transformers.utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
 from ..checks import InputError
-from ..compat.models import find_file
+from ..compat.models import find_file, load_peft_model
 
 # The arguments of `from_pretrained` that say where a model's files are.
 _FILE_OPTIONS = ("revision", "subfolder", "token", "cache_dir")
@@ -22,6 +22,9 @@ def file_options(loading: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_adapter(name: str, **loading: Any) -> bool:
+    # In a folder, older versions of transformers would ignore `subfolder`.
+    if Path(name).is_dir():
+        return Path(name, loading.get("subfolder") or "", ADAPTER_CONFIG_NAME).is_file()
     return find_adapter_config_file(name, **file_options(loading)) is not None
 
 
@@ -92,9 +95,8 @@ def load_base(name: str, adapter: Any, model_class: Any, **loading: Any) -> tupl
 
 
 def add_saved_adapter(base: Any, name: str, adapter: Any, is_trainable: bool, **loading: Any) -> Any:
-    options = {"config": adapter, "is_trainable": is_trainable, "strict_adapter_check": "error"}
     try:
-        return PeftModel.from_pretrained(base, name, **options, **file_options(loading))
+        return load_peft_model(base, name, adapter, is_trainable, **file_options(loading))
     except (RuntimeError, KeyError, ValueError) as error:
         described = f"{adapter.base_model_name_or_path} ({type(base).__name__})"
         raise InputError(f"The adapter {name} does not fit its base model, {described}: {error!s:.400}") from error

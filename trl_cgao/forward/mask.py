@@ -33,6 +33,10 @@ class AttentionMask(Tensor):
     def to(self, *args: Any, **kwargs: Any) -> "AttentionMask":
         return self
 
+    def __getitem__(self, index: Any) -> "AttentionMask":
+        """Some versions of transformers cut the mask to the length of the keys."""
+        return self
+
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is not scaled_dot_product_attention:

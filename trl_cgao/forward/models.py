@@ -38,7 +38,7 @@ def packing_obstacle(model: nn.Module) -> str | None:
         return f"its attention is {attention_implementation(base)!r}, not {attention!r}"
     if _classifier_head(base) is None and not _is_bare_matrix(head):
         return "its output layer is wrapped, offloaded or has a bias"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+    if any(getattr(module, "rope_type", None) in ("dynamic", "longrope") for module in base.modules()):
         return "its rotary embedding changes with the length of the batch"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type != "LORA" or adapter.alora_invocation_tokens:
@@ -113,7 +113,8 @@ def base_of(model: Any) -> Any:
 
 def _states_at(model: Any, packing: Packing, index: Tensor) -> Tensor:
     limit = model.config.max_position_embeddings
-    if not hasattr(model.config, "rope_parameters") and packing.index.size(1) > limit <= packing.positions.max():
+    has_position_table = hasattr(model.base_model, "wpe")
+    if has_position_table and packing.index.size(1) > limit <= packing.positions.max():
         raise ValueError(f"The model has {limit} positions, and a sequence is longer. Set `max_length` to fit.")
     hidden = hidden_states(model, packing.tokens, packing.positions, PackedAttention(packing))
     return hidden.index_select(0, index)
