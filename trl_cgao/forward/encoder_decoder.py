@@ -44,7 +44,8 @@ def last_states(model: Any, packing: Packing) -> Tensor:
 class Seq2SeqDecoder:
     """A `Decoder` for an encoder-decoder model."""
 
-    def __init__(self, model: Any, packing: Packing, prompt_of: Tensor) -> None:
+    def __init__(self, model: Any, packing: Packing) -> None:
+        prompt_of = packing.group_of_row
         self._model, self._cache = model, EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._encoded = _encode(model, list(packing.tokens.split(packing.group_sizes)), prompt_of)
         self.history = torch.full_like(prompt_of[:, None], model.generation_config.decoder_start_token_id)

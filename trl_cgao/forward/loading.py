@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 from peft import PeftConfig, load_peft_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PretrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
@@ -30,38 +30,49 @@ def is_adapter(name: str, **loading: Any) -> bool:
 
 def task_of(name: str, **loading: Any) -> str:
     """PEFT's `task_type` for a whole language model."""
-    return "SEQ_2_SEQ_LM" if _config_of(name, loading).is_encoder_decoder else "CAUSAL_LM"
+    return _task(_config_of(name, loading))
 
 
-def check_language_model(name: str, **loading: Any) -> Any:
+def _task(config: PretrainedConfig) -> str:
+    return "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+
+
+def check_language_model(name: str, **loading: Any) -> PeftConfig | None:
     """Finds what `load_language_model` would refuse, without loading weights. Returns an adapter's config."""
+    return _checked_configs(name, loading)[1]
+
+
+def _checked_configs(name: str, loading: dict[str, Any]) -> tuple[PretrainedConfig, PeftConfig | None]:
+    """The config of the model or of its base model, and that of the adapter if `name` is one."""
     if not is_adapter(name, **loading):
         if Path(name).is_dir() and not Path(name, "config.json").exists():
             raise InputError(f"{name} holds no model. If its run is unfinished, name one of its checkpoints.")
-        if "ForSequenceClassification" in str(_config_of(name, loading).architectures):
+        config = _config_of(name, loading)
+        if "ForSequenceClassification" in str(config.architectures):
             raise InputError(f"{name} is a classifier, not a language model.")
-        return None
+        return config, None
     adapter = PeftConfig.from_pretrained(name, **file_options(loading))
     base = adapter.base_model_name_or_path
     try:
-        task = task_of(base, **_base_loading(adapter, loading))
+        config = _config_of(base, _base_loading(adapter, loading))
     except OSError as error:
         raise OSError(f"The base model of {name}, {base}, is no folder as seen from here, nor on the hub.") from error
-    if adapter.task_type not in (None, task):
+    if adapter.task_type not in (None, _task(config)):
         raise InputError(f"{name} is an adapter for {adapter.task_type}, not for a language model.")
-    adapter.task_type = task
-    return adapter
+    adapter.task_type = _task(config)
+    return config, adapter
 
 
 def load_language_model(name: str, is_trainable: bool = False, **loading: Any) -> Any:
     """The model in a folder or on the hub. `loading` goes to `from_pretrained`."""
-    if (adapter := check_language_model(name, **loading)) is None:
-        model, missing = load_whole(name, _classes_for(name, loading)[0], **loading)
+    config, adapter = _checked_configs(name, loading)
+    if adapter is None:
+        model, missing = load_whole(name, _classes_for(config)[0], **loading)
         check_none_missing(name, "language model", missing)
         return model
     # Layers have other names in each class, so only the one that was trained takes the adapter's weights.
     errors = []
-    for model_class in _classes_for(adapter.base_model_name_or_path, _base_loading(adapter, loading)):
+    for model_class in _classes_for(config):
         base, missing = load_base(name, adapter, model_class, **loading)
         check_none_missing(adapter.base_model_name_or_path, "language model", missing)
         try:
@@ -117,9 +128,8 @@ def load_tokenizer(name: str, **loading: Any) -> Any:
     return AutoTokenizer.from_pretrained(name, trust_remote_code=loading.get("trust_remote_code", False), **files)
 
 
-def _classes_for(name: str, loading: dict[str, Any]) -> list[Any]:
-    """The class that TRL trains when it is given `name`, and then the one that a user's own script would load."""
-    config = _config_of(name, loading)
+def _classes_for(config: PretrainedConfig) -> list[Any]:
+    """The class that TRL trains when given the model's name, and then the one that a user's own script would load."""
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     if not config.architectures:
         return [auto_class]
@@ -130,7 +140,7 @@ def _classes_for(name: str, loading: dict[str, Any]) -> list[Any]:
     return [saved_as, auto_class] if saved_as.can_generate() else [auto_class]
 
 
-def _config_of(name: str, loading: dict[str, Any]) -> Any:
+def _config_of(name: str, loading: dict[str, Any]) -> PretrainedConfig:
     trust = loading.get("trust_remote_code", False)
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=trust, **file_options(loading))

@@ -29,7 +29,10 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Packing:
-    """Groups of sequences, one after another. A group is its shared start, then the rest of each sequence.
+    """A batch of R padded rows of T tokens, as N tokens without padding, in which each prompt occurs once.
+
+    The rows form groups, such as the replies to one prompt, which lie one after another. A group is the start that its
+    sequences share, followed by the rest of each sequence.
 
     Attributes:
         tokens: (N,) token ids.
@@ -76,9 +79,15 @@ class Packing:
         return cls(tokens, positions, branches, group_sizes, groups, blocks, keep.bool(), places)
 
     @property
+    def group_and_place_of_row(self) -> Tensor:
+        """(2, R) the index of each row's group, and the row's index within that group."""
+        places = {row: (group, place) for group, rows in enumerate(self.groups) for place, row in enumerate(rows)}
+        return torch.tensor([places[row] for row in range(len(places))], device=self.tokens.device).T
+
+    @property
     def group_of_row(self) -> Tensor:
-        numbers = {row: number for number, rows in enumerate(self.groups) for row in rows}
-        return torch.tensor([numbers[row] for row in range(len(numbers))], device=self.tokens.device)
+        """(R,) the index of each row's group."""
+        return self.group_and_place_of_row[0]
 
     @property
     def last_tokens(self) -> Tensor:

@@ -21,7 +21,7 @@ class PromptCache:
     so reads a prompt's keys once for all its replies. Layers are told apart by the order in which they call.
 
     Args:
-        packing: The prompts, each as a group of its own.
+        packing: The prompts, one for each reply. Equal prompts form a group.
         width: The most replies to one prompt.
         key_heads: The model's number of key heads, if its query heads share them.
     """

@@ -55,13 +55,13 @@ class Decoder(Protocol):
 
 
 class _CausalDecoder:
-    def __init__(self, model: Any, packing: Packing, prompt_of: Tensor, branch_of: Tensor) -> None:
-        self._model, self._live = model, torch.stack([prompt_of, branch_of])
-        self._cache = PromptCache(packing, int(branch_of.max()) + 1, getattr(model.config, "num_key_value_heads", None))
-        states = hidden_states(model, packing.tokens, packing.positions, self._cache.prefill)
-        self.states = states[packing.last_tokens[prompt_of]]
+    def __init__(self, model: Any, packing: Packing) -> None:
+        self._model, self._live = model, packing.group_and_place_of_row
+        width, key_heads = max(map(len, packing.groups)), getattr(model.config, "num_key_value_heads", None)
+        self._cache = PromptCache(packing, width, key_heads)
+        self.states = hidden_states(model, packing.tokens, packing.positions, self._cache.prefill)[packing.last_tokens]
         # Padding repeats the prompt's first token.
-        self.history = packing.tokens[packing.index.where(packing.kept, packing.index[:, :1])][prompt_of]
+        self.history = packing.tokens[packing.index.where(packing.kept, packing.index[:, :1])]
 
     def advance(self, tokens: Tensor, goes_on: Tensor) -> None:
         self._live = self._live[:, goes_on]
@@ -89,20 +89,13 @@ def sample_replies(
 def _sample(
     model: Any, prompts: list[list[int]], sampling: Sampling, generator: torch.Generator | None
 ) -> tuple[Tensor, Tensor]:
-    device, groups, processors = model.device, group_equal(prompts), sampling.processors()
-    places = {row: (number, branch) for number, rows in enumerate(groups) for branch, row in enumerate(rows)}
-    prompt_of, branch_of = torch.tensor([places[row] for row in range(len(prompts))], device=device).T
-    ids = pad_sequence([torch.tensor(prompts[rows[0]]) for rows in groups], batch_first=True, padding_value=-1)
-    ids = ids.to(device)
-    packing = Packing.from_padded(ids, ids >= 0, [[number] for number in range(len(groups))])
-    decoder: Decoder = (
-        Seq2SeqDecoder(model, packing, prompt_of)
-        if is_seq2seq(model)
-        else _CausalDecoder(model, packing, prompt_of, branch_of)
-    )
+    device, processors = model.device, sampling.processors()
+    ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_value=-1).to(device)
+    packing = Packing.from_padded(ids, ids >= 0, group_equal(prompts))
+    decoder: Decoder = Seq2SeqDecoder(model, packing) if is_seq2seq(model) else _CausalDecoder(model, packing)
 
     start, history = decoder.history.size(1), torch.nn.functional.pad(decoder.history, (0, sampling.max_new_tokens))
-    live, lengths = torch.arange(len(prompts), device=device), torch.zeros_like(prompt_of)
+    live, lengths = torch.arange(len(prompts), device=device), torch.zeros_like(ids[:, 0])
     head, eos = model.get_output_embeddings(), torch.tensor(sampling.eos_token_id, device=device)
     for step in range(sampling.max_new_tokens):
         logits = head(decoder.states.to(head.weight)).to(device, torch.float32)
