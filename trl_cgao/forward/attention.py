@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..hardware import has_varlen_kernel
 from .packing import Packing
 
-_MOST_UNFUSED_SCORES = 2048**2
+_MAX_UNFUSED_SCORES = 2048**2
 
 
 class PackedAttention:
@@ -40,7 +40,7 @@ class PackedAttention:
 
     def _all_blocks(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
         """One FlashAttention call. It aligns a block's last query with its last key, so the context is all visible."""
-        *indices, most_queries, most_keys = self._layout
+        *indices, max_queries, max_keys = self._layout
         index, query_starts, key_starts = (tensor.to(value.device) for tensor in indices)
         query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
         output: Any = varlen_attn(
@@ -49,8 +49,8 @@ class PackedAttention:
             value.index_select(0, index),
             query_starts,
             key_starts,
-            most_queries,
-            most_keys,
+            max_queries,
+            max_keys,
             scale=options["scale"],
             window_size=(-1 if window is None else window - 1, 0),
             enable_gqa=query.size(1) != key.size(1),
@@ -80,7 +80,7 @@ def as_bias(visible: Tensor, like: Tensor) -> Tensor:
 def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, **options: Any) -> Tensor:
     # On a CPU, the fused kernel runs at float32's rate, and two bfloat16 products take less than half its time.
     slow_kernel = value.is_cpu and value.dtype == torch.bfloat16
-    if slow_kernel and bias.numel() <= _MOST_UNFUSED_SCORES and not options["dropout_p"]:
+    if slow_kernel and bias.numel() <= _MAX_UNFUSED_SCORES and not options["dropout_p"]:
         return _UnfusedAttention.apply(query, key, value, bias, options["scale"] or query.size(-1) ** -0.5)
     return scaled_dot_product_attention(query, key, value, bias, **options)
 

@@ -52,23 +52,23 @@ class _TiledScores(torch.autograd.Function):
         )
         peak = torch.full_like(mass, torch.finfo(torch.float).min)
         embedding = torch.zeros_like(hidden, dtype=torch.float)
-        for start, rows, logits, spare, narrow in _tiles(hidden, weight, temperature):
+        for start, rows, logits, scratch, cast in _tiles(hidden, weight, temperature):
             in_tile = logits.gather(1, (targets - start).clamp(0, len(rows) - 1)[:, None]).squeeze(1)
             target_logit = torch.where(targets >= start, in_tile, target_logit)
             new_peak = torch.maximum(peak, logits.amax(dim=1))
             rescale, peak = (peak - new_peak).exp(), new_peak
-            odds = torch.sub(logits, peak[:, None], out=spare).exp_()
-            mass = mass * rescale + odds.sum(dim=1)
+            unnormalised = torch.sub(logits, peak[:, None], out=scratch).exp_()
+            mass = mass * rescale + unnormalised.sum(dim=1)
             if backward:
-                embedding.mul_(rescale[:, None]).add_(narrow.copy_(odds) @ rows)
+                embedding.mul_(rescale[:, None]).add_(cast.copy_(unnormalised) @ rows)
             if statistics:
                 logit_sum += logits.sum(dim=1)
-                weighted_logits = weighted_logits * rescale + logits.mul_(odds).sum(dim=1)
-                squared_mass = squared_mass * rescale**2 + torch.linalg.vector_norm(odds, dim=1) ** 2
+                weighted_logits = weighted_logits * rescale + logits.mul_(unnormalised).sum(dim=1)
+                squared_mass = squared_mass * rescale**2 + torch.linalg.vector_norm(unnormalised, dim=1) ** 2
 
         log_total = peak + mass.log()
-        slope = weight[targets] - embedding / mass[:, None] if backward else None
-        ctx.save_for_backward(hidden, weight, targets, log_total, slope)
+        state_gradient = weight[targets] - embedding / mass[:, None] if backward else None
+        ctx.save_for_backward(hidden, weight, targets, log_total, state_gradient)
         ctx.temperature = temperature
         extras = log_total - weighted_logits / mass, (squared_mass / mass**2).log(), logit_sum / len(weight)
         is_top1 = target_logit >= peak
@@ -77,23 +77,23 @@ class _TiledScores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, log_total, slope = ctx.saved_tensors
+        hidden, weight, targets, log_total, state_gradient = ctx.saved_tensors
         gradient = gradient / ctx.temperature
-        hidden_gradient = (gradient[:, None] * slope).to(hidden.dtype) if slope is not None else None
+        hidden_gradient = (gradient[:, None] * state_gradient).to(hidden.dtype) if state_gradient is not None else None
         weight_gradient = None
         if ctx.needs_input_grad[1]:
-            pull = (gradient[:, None] * hidden).to(hidden.dtype)
-            weight_gradient = torch.zeros_like(weight).index_add_(0, targets, pull.to(weight.dtype))
-            for start, rows, logits, _, narrow in _tiles(hidden, weight, ctx.temperature):
-                probabilities = narrow.copy_(logits.sub_(log_total[:, None]).exp_())
-                weight_gradient[start : start + len(rows)] -= probabilities.T @ pull
+            weighted_states = (gradient[:, None] * hidden).to(hidden.dtype)
+            weight_gradient = torch.zeros_like(weight).index_add_(0, targets, weighted_states.to(weight.dtype))
+            for start, rows, logits, _, cast in _tiles(hidden, weight, ctx.temperature):
+                probabilities = cast.copy_(logits.sub_(log_total[:, None]).exp_())
+                weight_gradient[start : start + len(rows)] -= probabilities.T @ weighted_states
         return hidden_gradient, weight_gradient, None, None, None, None
 
 
 def _tiles(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
     """For each slice of the vocabulary: its first id, its embeddings, and its logits (N, slice) in float32.
 
-    Then come two spare tensors of that shape, in float32 and in the type of `hidden`. All tiles use the same memory,
+    Then come two buffers of that shape, in float32 and in the type of `hidden`. All tiles use the same memory,
     since glibc would hand out fresh pages for each.
     """
     width = max(1024, (_CPU_TILE if hidden.is_cpu else _ACCELERATOR_TILE) // max(1, len(hidden)) // 1024 * 1024)
@@ -101,6 +101,6 @@ def _tiles(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple
     buffers = [hidden.new_empty(size, dtype=dtype) for dtype in (torch.float, torch.float, hidden.dtype)]
     for start in range(0, len(weight), width):
         rows = weight[start : start + width].to(hidden.dtype)
-        logits, spare, narrow = (flat[: len(hidden) * len(rows)].view(len(hidden), len(rows)) for flat in buffers)
-        logits.copy_(torch.mm(hidden, rows.T, out=narrow))
-        yield start, rows, logits if temperature == 1 else logits.div_(temperature), spare, narrow
+        logits, scratch, cast = (flat[: len(hidden) * len(rows)].view(len(hidden), len(rows)) for flat in buffers)
+        logits.copy_(torch.mm(hidden, rows.T, out=cast))
+        yield start, rows, logits if temperature == 1 else logits.div_(temperature), scratch, cast

@@ -36,7 +36,7 @@ def packing_obstacle(model: nn.Module) -> str | None:
         return f"{architecture.__name__} is not one of the tested architectures"
     if attention_implementation(base) != attention and not config.is_encoder_decoder:
         return f"its attention is {attention_implementation(base)!r}, not {attention!r}"
-    if _classifier_head(base) is None and not _is_bare_matrix(head):
+    if _classifier_head(base) is None and not _is_plain_linear(head):
         return "its output layer is wrapped, offloaded or has a bias"
     if any(getattr(module, "rope_type", None) in ("dynamic", "longrope") for module in base.modules()):
         return "its rotary embedding changes with the length of the batch"
@@ -46,19 +46,27 @@ def packing_obstacle(model: nn.Module) -> str | None:
     return None
 
 
-def _is_bare_matrix(head: Any) -> bool:
+def _is_plain_linear(head: Any) -> bool:
     return head is not None and unsharded_class(head) is nn.Linear and head.bias is None and not head.weight.is_meta
 
 
 def is_seq2seq(model: Any) -> bool:
-    """Such a model has no plain pass to fall back on, since TRL's is for causal ones."""
+    """Whether `model` is an encoder-decoder language model. It must be packed, since TRL trains only causal ones."""
     return model.config.is_encoder_decoder and base_of(model).can_generate()
 
 
 def enable_packing(model: nn.Module) -> None:
-    """Let `model` be called with `packing=...`. Other calls are unchanged.
+    """Let `model` be called with `packing=...`. Other calls are unchanged, and so is a model that packs already.
 
-    A language model then takes `labels` and gives TRL's fused output. A classifier gives its logits.
+    A language model then takes `labels` and returns TRL's `FusedCausalLMOutput`. A classifier returns its logits.
+
+    Args:
+        model: A transformers or PEFT model for which `packing_obstacle` returns None.
+
+    Example:
+        >>> enable_packing(model)
+        >>> packing = Packing.from_padded(input_ids, attention_mask, group_equal(prompts))
+        >>> log_probs = model(packing=packing, labels=labels).log_probs
     """
     base = base_of(model)
     handler: Callable = _score_labels if _classifier_head(base) is None else _classify
@@ -80,7 +88,7 @@ def isolate_copies(model: nn.Module) -> None:
 
 
 def disable_attention_dropout(model: nn.Module) -> None:
-    """TRL finds only `nn.Dropout` modules. T5, among others, keeps this rate as a number."""
+    """Switch off the dropout that T5 and others keep as a number. TRL finds only `nn.Dropout` modules."""
     for module in model.modules():
         for name in ("dropout", "attention_dropout"):
             if isinstance(getattr(module, name, None), float):
@@ -88,7 +96,7 @@ def disable_attention_dropout(model: nn.Module) -> None:
 
 
 def keep_4bit_layout(model: nn.Module) -> None:
-    """On a CPU, bitsandbytes repacks a weight at its first use in eval mode, into a layout that has no gradient."""
+    """Stop bitsandbytes from repacking 4-bit weights on a CPU, which it does in eval mode and has no gradient for."""
     for module in model.modules():
         if "support_avx512bf16_for_cpu" in vars(module):
             vars(module)["support_avx512bf16_for_cpu"] = False

@@ -1,6 +1,6 @@
 """Models whose layers a `device_map` has split over several devices.
 
-accelerate moves each layer's inputs to that layer. It also moves a model's answer back to its inputs, but only from
+accelerate moves each layer's inputs to that layer. It also moves a model's output back to its inputs, but only from
 the model's own `forward`, which our passes and TRL's go around.
 """
 
@@ -23,14 +23,14 @@ def answer_on(model: Any, device: torch.device) -> None:
 
 def frozen_copy(model: Any, device: torch.device) -> Any:
     """A copy that is never trained and has no patched `forward`. It is split as `model` is, or else on `device`."""
-    twin = copy.deepcopy(model).requires_grad_(False).eval()
+    duplicate = copy.deepcopy(model).requires_grad_(False).eval()
     # Methods that accelerate or TRL patched in, `to` among them, would still act on the original.
-    remove_hook_from_module(twin, recurse=True)
-    for module in twin.modules():
+    remove_hook_from_module(duplicate, recurse=True)
+    for module in duplicate.modules():
         vars(module).pop("forward", None)
     if _is_split(model):
-        return dispatch_model(twin, model.hf_device_map, skip_keys=inputs_never_moved(model))
-    return twin.to(device)
+        return dispatch_model(duplicate, model.hf_device_map, skip_keys=inputs_never_moved(model))
+    return duplicate.to(device)
 
 
 def _is_split(model: Any) -> bool:

@@ -12,9 +12,9 @@ from .models import base_of
 
 def share_frozen_weights(model: nn.Module, owner: nn.Module) -> None:
     """Make `model` read each weight from `owner` that is frozen there, and equal, whatever adapters the two have."""
-    owned = {_place(name): weight for name, weight in base_of(owner).named_parameters() if not weight.requires_grad}
+    owned = {_base_name(name): weight for name, weight in base_of(owner).named_parameters() if not weight.requires_grad}
     for name, weight in base_of(model).named_parameters():
-        other = owned.get(_place(name))
+        other = owned.get(_base_name(name))
         if other is None or (type(other), other.dtype, other.shape) != (type(weight), weight.dtype, weight.shape):
             continue
         # A model that is on a GPU already must stay on that one, even if `owner` is split over several.
@@ -36,5 +36,6 @@ def _merge_into_a_copy(layer: Any, *args: Any, **kwargs: Any) -> None:
     type(layer).merge(layer, *args, **kwargs)
 
 
-def _place(name: str) -> str:
+def _base_name(name: str) -> str:
+    """The name that a weight had before PEFT wrapped its layer."""
     return name.replace(".base_layer", "")
