@@ -53,7 +53,8 @@ def test_a_weighting_sees_the_logged_gains_and_the_agreement_that_it_asks_for(ti
             return standing.previous_weights * [2, 1, 1]
 
     Watching.needs_agreement = needs_agreement
-    trainer = dpo_trainer(tiny_neo, labelled_pairs(32), tmp_path, weighting=Watching())
+    # Without decay, the recent gains are the logged ones.
+    trainer = dpo_trainer(tiny_neo, labelled_pairs(32), tmp_path, weighting=Watching(), decay=1.0)
     trainer.train()
     assert seen[-1].gains.tolist() == [logged(trainer, f"cgao/gain/{name}")[-1] for name in "abc"]
     assert seen[-1].agreement.any() == needs_agreement

@@ -13,8 +13,6 @@ from trl_cgao import write_report
 from trl_cgao.rewards.heads import Heads
 
 RENAMED = {"clues": "signal_statistics", "debts": "shortfall_integrals", "tastes": "meter/preference_directions"}
-# A second running mean of the gains, which nothing reads any more.
-NO_LONGER_USED = ("recent_gains", "recent_counts")
 
 
 @pytest.mark.parametrize(
@@ -32,8 +30,7 @@ def test_released_checkpoints_resume_whole_and_their_records_are_read(tiny_neo, 
     trainer.add_callback(LookAtTheStart)
     assert trainer.train(str(checkpoint)).global_step == 8
     for name, value in load_file(checkpoint / "cgao_state.safetensors").items():
-        if name not in NO_LONGER_USED:
-            np.testing.assert_array_equal(restored[RENAMED.get(name, name)], value)
+        np.testing.assert_array_equal(restored[RENAMED.get(name, name)], value)
     (result,) = write_report([checkpoint], tmp_path / "report.html")
     assert result.run == json.loads((checkpoint / "cgao_run.json").read_text())
     if method == "Reward":

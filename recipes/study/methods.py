@@ -31,6 +31,7 @@ ABLATIONS = {
 ALTERNATIVES = {
     "losses scaled by Shapley shares": {},
     "shortfalls carried over": {},
+    "gains on long averages": {},
     "lookahead 1": {"lookahead": 1},
 }
 _CARRY = 2
@@ -55,6 +56,7 @@ def altered(variant: str) -> AbstractContextManager:
         "without coalitions": patch.multiple(_negotiate, form_coalitions=_everyone, divide=_sampled_beyond_ten),
         "losses scaled by Shapley shares": patch.object(objective, "Objective", _scaled_by_shares),
         "shortfalls carried over": patch.object(Negotiator, "_negotiate", _repay_shortfalls),
+        "gains on long averages": patch.object(Negotiator, "recent_gains", Negotiator.gains),
     }
     return patches.get(variant, nullcontext())
 

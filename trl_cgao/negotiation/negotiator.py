@@ -13,6 +13,9 @@ from .options import NegotiationOptions
 from .random_labels import looks_random
 from .running_mean import State, add_gradients, empty_gradient_sums, products_across_steps, ratio
 
+# The weights follow gains that forget this many times as fast as the logged ones. A lag would make the weights swing,
+# whereas the optimizer averages their noise away.
+_RECENT_FORGETTING = 4
 # This part of the noise in a stakeholder's mean gradient counts as a direction that no other stakeholder shares.
 _NOISE_COUNTED_AS_SIGNAL = 0.3
 
@@ -52,7 +55,8 @@ class Negotiator(ABC):
         self.options = options
         self.entitlements = np.array([stakeholder.entitlement for stakeholder in stakeholders], dtype=float)
         self.min_gains = np.array([stakeholder.min_gain for stakeholder in stakeholders], dtype=float)
-        sums = ("counts", "gains", "overstatement", "total_weights", "samples", "shortfall_integrals")
+        sums = ["counts", "gains", "recent_counts", "recent_gains", "overstatement"]
+        sums += ["total_weights", "samples", "shortfall_integrals"]
         self.state = {name: np.zeros(len(stakeholders)) for name in sums} | state
         self.state["previous_weights"] = self.entitlements.copy()
         self._negotiate()
@@ -61,6 +65,11 @@ class Negotiator(ABC):
     def gains(self) -> np.ndarray:
         """Each stakeholder's running mean gain, less what `correct_gains` found it to overstate."""
         return ratio(self.state["gains"], self.state["counts"]) - self.state["overstatement"]
+
+    @property
+    def recent_gains(self) -> np.ndarray:
+        """The same over fewer updates. The weights follow these."""
+        return ratio(self.state["recent_gains"], self.state["recent_counts"]) - self.state["overstatement"]
 
     @property
     @abstractmethod
@@ -90,6 +99,8 @@ class Negotiator(ABC):
             pooled_weights: How much each stakeholder counted, if the update did not apply `weights`.
         """
         self._add("gains", measurement.gains, self.options.decay)
+        self._add("recent_gains", measurement.gains, self.options.decay**_RECENT_FORGETTING)
+        self._add("recent_counts", measurement.counts, self.options.decay**_RECENT_FORGETTING)
         self._add_directions(measurement)
         if measurement.signal_statistics is not None:
             self._add("signal_statistics", measurement.signal_statistics)
@@ -122,13 +133,13 @@ class Negotiator(ABC):
         self.state[name] = decay * self.state[name] + value
 
     def _shortfalls(self) -> np.ndarray:
-        return min_gains.shortfalls(self.gains, self.min_gains, self.options.gain_floor)
+        return min_gains.shortfalls(self.recent_gains, self.min_gains, self.options.gain_floor)
 
     def _negotiate(self) -> None:
         playing = ~self.null_players
         self.outcome = negotiate(
             self.agreement * np.outer(playing, playing),
-            self.gains,
+            self.recent_gains,
             self.entitlements,
             previous_weights=self.state["previous_weights"],
             damped=self.damped,

@@ -20,16 +20,10 @@ Arrays = dict[str, np.ndarray]
 
 STATE_FILE = "cgao_state.safetensors"
 STATE_VERSION = 3
-# What became of the arrays of versions 1 and 2. Those with None are of no more use.
-_SINCE_VERSION_3 = {
-    "clues": "signal_statistics",
-    "debts": "shortfall_integrals",
-    "tastes": "meter/preference_directions",
-    "recent_gains": None,
-    "recent_counts": None,
-}
+# The arrays that versions 1 and 2 have under other names.
+_RENAMED = {"clues": "signal_statistics", "debts": "shortfall_integrals", "tastes": "meter/preference_directions"}
 # Version 1 lacks the sums whose names start so, and they then start from 0.
-_NOT_IN_VERSION_1 = ("samples", "signal_statistics", "shortfall_integrals", "meter/", "noise/", "known_pairs/")
+_NOT_IN_VERSION_1 = ("samples", "signal_", "shortfall_", "recent_", "meter/", "noise/", "known_pairs/")
 # These rest on the rewards of the reference's replies.
 _MEASURED_WITH_THE_REWARDS = ("reference/", "median/")
 
@@ -82,9 +76,7 @@ class SavedState:
         with safe_open(file := Path(checkpoint, STATE_FILE), "numpy") as saved:
             version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])
             check_version(version, STATE_VERSION, file)
-            arrays = {
-                new: own for name, own in saved.get_tensors().items() if (new := _SINCE_VERSION_3.get(name, name))
-            }
+            arrays = {_RENAMED.get(name, name): own for name, own in saved.get_tensors().items()}
         if version == 1:
             arrays |= {
                 name: np.zeros_like(own) for name, own in self.arrays().items() if name.startswith(_NOT_IN_VERSION_1)

@@ -14,7 +14,7 @@ class Standing:
 
     Attributes:
         entitlements: Each one's claim to gain. They sum to 1, and a stakeholder with 0 is only monitored.
-        gains: The running mean of each one's gain over the reference policy, as logged in `cgao/gain/<name>`.
+        gains: Each one's recent mean gain over the reference policy. It lags less than the logged `cgao/gain/<name>`.
         scaled_gains: `gains` over their mean size plus `gain_floor`, so that they are of the order of 1 in any run.
         agreement: (n, n) inner products of the stakeholders' gradients (DPO) or advantages (PPO and GRPO), scaled to a
             mean diagonal of 1. An entry is negative where two conflict. A row is 0 where nothing was measured.
