@@ -10,6 +10,7 @@ from tiny import relative_error, save_tiny_model, tiny_model, update_of
 from torch.autograd.graph import saved_tensors_hooks
 from trl.trainer.utils import disable_dropout_in_model
 
+from trl_cgao.compat.trainer import CHECKPOINTING
 from trl_cgao.forward import disable_attention_dropout, enable_packing
 from trl_cgao.forward.models import PACKED_MODEL_TYPES
 
@@ -22,7 +23,7 @@ def test_checkpointed_gradients_are_those_of_the_plain_pass(model_type, reentran
     disable_dropout_in_model(packed)
     disable_attention_dropout(packed)
     enable_packing(packed)
-    packed.activation_checkpointing_enable({"use_reentrant": reentrant})
+    getattr(packed, f"{CHECKPOINTING}_enable")({"use_reentrant": reentrant})
     # Offloading hands the backward pass a copy of each saved tensor.
     with saved_tensors_hooks(torch.clone, lambda copy: copy) if offload else nullcontext():
         log_probs = packed_log_probs(packed, *batch)
@@ -37,4 +38,4 @@ def test_reentrant_checkpoints_change_no_update(method, model_type, tiny_t5, tmp
     expected = update_of(trainer_for(method, model, tmp_path, **short))
     trainer = trainer_for(method, model, tmp_path, **short, **REENTRANT)
     assert relative_error(update_of(trainer), expected) < 1e-4
-    assert trainer.uses_fast_forward and trainer.model.is_activation_checkpointing
+    assert trainer.uses_fast_forward and getattr(trainer.model, f"is_{CHECKPOINTING}")

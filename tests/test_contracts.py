@@ -40,6 +40,7 @@ BEHAVIOUR = {
     "_prepare_dataset": "dpo_trainer::test_truncation_cuts_the_oldest_prompt_first_and_counts_dropped_rows",
     "_buffered_inputs": "online::test_grpo_with_one_fixed_reward_gives_trls_update",
     "_prepare_inputs": "online::test_grpo_with_one_fixed_reward_gives_trls_update",
+    "_get_train_sampler": "online::test_resuming_is_exact_and_checkpoints_wait_for_the_end_of_a_rollout",
     "_step": "online::test_resuming_is_exact_and_checkpoints_wait_for_the_end_of_a_rollout",
     "_calculate_rewards": "pooled::test_grpo_makes_trls_update_and_logs",
     "_generate_and_score_completions": "online::test_grpo_applies_the_weights_and_rewards_that_it_logs",
@@ -132,14 +133,15 @@ def private_names(file):
 def test_only_compat_touches_private_names_of_trl_and_transformers():
     trainers = (trl.DPOTrainer, trl.GRPOTrainer, trl.RewardTrainer, trl.SFTTrainer)
     theirs = {name for trainer in trainers for name in dir(trainer)} | {name for _, name in NAMES}
-    for file in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("compat/*.py")):
-        used, defined = private_names(file)
-        assert not used - defined - OF_OTHERS, file
-        assert not ("trainers" in file.parts and defined & theirs), file
+    files = {file: tuple(private_names(file)) for file in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("compat/*.py"))}
+    ours = set().union(*(defined for _, defined in files.values()))
+    for file, (used, defined) in files.items():
+        assert not used - ours - OF_OTHERS, file
+        assert not ("trainers" in file.parts and (used | defined) & theirs), file
 
 
 def test_every_private_name_in_compat_has_a_contract():
-    ours = {"_rows", "_policy", "_broken_names", "_linear_in_float32"}
+    ours = {"_rows", "_policy", "_broken_names", "_linear_in_float32", "_skip_shuffles"}
     names = {name for file in PACKAGE.glob("compat/*.py") for part in private_names(file) for name in part}
     assert names - ours <= BEHAVIOUR.keys()
     # The last is an argument of a function, without which that fails loudly.

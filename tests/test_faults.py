@@ -15,6 +15,7 @@ from tiny import ADAM, build, labelled_pairs, online_trainer, share_of, trainabl
 from trl_cgao import Stakeholder
 from trl_cgao.checkpoints import is_whole, last_whole_checkpoint
 from trl_cgao.cli import main, prepare
+from trl_cgao.compat.trainer import CHECKPOINTING
 
 COMMANDS = ["sft", "dpo", "reward", "grpo", "ppo"]
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4} | ADAM
@@ -51,7 +52,7 @@ def command_line(tiny_neo, tmp_path):
             "lr_scheduler_type": "constant",
             "save_steps": 2,
             "save_total_limit": 1,
-            "activation_checkpointing": False,
+            CHECKPOINTING: False,
         }
         if command in ("grpo", "ppo"):
             rewards = {name: {"function": f"{tmp_path / 'my rewards.py'}:{name}"} for name in "ab"}

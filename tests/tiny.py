@@ -1,6 +1,5 @@
 """Tiny random models, a byte tokenizer and synthetic rows."""
 
-import os
 import random
 
 import numpy as np
@@ -9,9 +8,10 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import trl_cgao
+from trl_cgao.compat.trainer import CHECKPOINTING
 
 _WINDOWED = {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"], "use_sliding_window": True}
 _SPECIAL = {
@@ -121,15 +121,11 @@ ADAM = {"optim": "adamw_torch", "learning_rate": 5e-3, "max_grad_norm": 1.0}
 
 def in_installed_words(options):
     """Older versions of transformers say `gradient_checkpointing` for `activation_checkpointing`."""
-    if "activation_checkpointing" in TrainingArguments.__dataclass_fields__:
-        return options
-    return {name.replace("activation_check", "gradient_check"): value for name, value in options.items()}
+    return {name.replace("activation_checkpointing", CHECKPOINTING): value for name, value in options.items()}
 
 
 def build(method, model, rows, folder, *, stock=False, peft=True, trainer_options=None, stakeholders=None, **options):
     """Our trainer for `method`, or TRL's. `options` go to the config."""
-    # Before version 5, transformers passes one config's `bf16` on to the next through the environment.
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
     package, prefix = (trl, method) if stock else (trl_cgao, f"CGAO{method}")
     arguments = {
         "args": getattr(package, f"{prefix}Config")(str(folder), **in_installed_words(SETTINGS | options)),

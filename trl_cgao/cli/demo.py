@@ -8,6 +8,7 @@ from pathlib import Path
 import datasets
 from peft import LoraConfig
 
+from ..compat.trainer import CHECKPOINTING
 from ..data.load import as_dataset
 from ..data.splits import split_by_prompt
 from ..data.synthetic import TASTES, synthetic_preferences
@@ -48,15 +49,16 @@ def prepare(argv: list[str]) -> Job:
 
 
 def _trainer(options: DemoOptions, weighting: str, rows: datasets.Dataset) -> CGAODPOTrainer:
+    no_checkpointing: dict = {CHECKPOINTING: False}
     args = CGAODPOConfig(
         options.output_dir,
         weighting=weighting,
         max_steps=options.max_steps,
         seed=options.seed,
         learning_rate=2e-4,
-        activation_checkpointing=False,
         save_strategy="no",
         logging_steps=20,
+        **no_checkpointing,
     )
     return CGAODPOTrainer(
         options.model_name_or_path,

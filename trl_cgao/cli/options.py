@@ -11,6 +11,7 @@ from transformers.hf_argparser import string_to_bool
 from trl import TrlParser
 
 from ..checks import is_number
+from ..compat.trainer import CHECKPOINTING
 from ..data.rows import number
 from .help import option_help, refuse_option, usage
 from .recipe import RecipeEntry, read_recipe
@@ -48,7 +49,11 @@ def parse_options(
 def _defaults(recipe: Recipe, parser: TrlParser, types: dict[str, Any]) -> dict[str, Any]:
     """Convert a recipe to defaults for the parser. Unlike TRL's own loading, this names the line of a mistake."""
     # A recipe may use a flag's aliases. The `--no_` switches take no value, so they are left out.
-    actions = {flag[2:]: action for action in parser._actions if action.nargs != 0 for flag in action.option_strings}
+    actions: dict[str, Any] = {
+        flag[2:]: action for action in parser._actions if action.nargs != 0 for flag in action.option_strings
+    }
+    # The recipes that come with the package also run on a transformers that has the older name.
+    actions["activation_checkpointing"] = actions.get(CHECKPOINTING)
     defaults = {}
     for name, entry in recipe.items():
         try:

@@ -42,7 +42,7 @@ def prepare(argv: list[str]) -> Job:
             trainer.train(folder.checkpoint)
             trainer.save_model()
         trainer.accelerator.print(f"The model is in {args.output_dir}.")
-        trainer.end()
+        trainer.accelerator.end_training()
 
     return run
 

@@ -56,7 +56,7 @@ def prepare_training(command: str, argv: list[str]) -> Job:
     def run() -> None:
         with folder.in_use():
             training.run(trainer)
-        trainer.end()
+        trainer.accelerator.end_training()
 
     return run
 

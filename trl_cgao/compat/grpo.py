@@ -100,6 +100,13 @@ class GRPOHooks(TrainerHooks, GRPOTrainer):
     def _generate_and_score_completions(self, inputs: Rows) -> Batch:
         return self.make_rollout(inputs)
 
+    def _get_train_sampler(self, dataset: Any = None) -> Any:
+        sampler = super()._get_train_sampler(dataset)
+        # Before 1.21, a resumed run would shuffle its epoch as if it were the first.
+        if sampler.shuffle and not hasattr(sampler, "set_epoch"):
+            sampler.set_epoch = partial(_skip_shuffles, sampler)
+        return sampler
+
     def _tokenize_prompts(self, prompts: list) -> tuple:
         rows = [row | {"prompt": prompt} for row, prompt in zip(self._rows, prompts, strict=True)]
         prompt_ids = self.prompts.encode(rows)
@@ -134,6 +141,12 @@ class GRPOHooks(TrainerHooks, GRPOTrainer):
             # The random numbers of TRL's shuffle are still drawn, so that one seed gives TRL's later replies.
             torch.randperm(len(generation_batch))
         return self._buffered_inputs[self._step % parts]
+
+
+def _skip_shuffles(sampler: Any, epochs: int) -> None:
+    sampler.generator.manual_seed(sampler.seed)
+    for _ in range(epochs):
+        torch.randperm(sampler.num_samples, generator=sampler.generator)
 
 
 def allowing_lone_replies(config: Any) -> AbstractContextManager:

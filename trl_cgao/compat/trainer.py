@@ -7,8 +7,13 @@ from typing import Any, ClassVar
 from accelerate.utils import send_to_device
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from trl import SFTTrainer
+
+# The name of `activation_checkpointing` in the installed transformers. It had the other before 5.23.
+CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
+)
 
 
 class TrainerHooks(Trainer):

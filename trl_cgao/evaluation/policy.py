@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from transformers import GenerationConfig
-from transformers.utils import find_adapter_config_file
 from trl.trainer.utils import use_adapter
 
 from ..checks import InputError
@@ -26,6 +25,7 @@ from ..forward import (
     base_of,
     enable_packing,
     generate_replies,
+    is_adapter,
     is_seq2seq,
     load_language_model,
     load_tokenizer,
@@ -142,7 +142,7 @@ def before_training(policy: Policy, **loading: Any) -> Policy:
     That is its base model or, if training continued an earlier adapter, the copy of that which TRL saves in `ref`.
     """
     model = policy.model
-    if find_adapter_config_file(policy.name, subfolder="ref") is None:
+    if not is_adapter(policy.name, subfolder="ref"):
         adapter = model.peft_config["default"]
         base = adapter.base_model_name_or_path
         # Switching an adapter off leaves the biases that it trained.

@@ -128,5 +128,5 @@ def _settings_of(adapter: Any) -> dict[str, Any]:
 
 
 def _comparable(value: Any) -> Any:
-    """Saving turns sets and tuples into lists, in any order."""
-    return sorted(map(_comparable, value), key=str) if isinstance(value, set | list | tuple) else value
+    """Saving turns sets and tuples into lists, in any order, and PEFT may repeat an entry."""
+    return sorted({str(_comparable(item)) for item in value}) if isinstance(value, set | list | tuple) else value

@@ -16,7 +16,6 @@ from trl.trainer.utils import use_adapter
 
 from ..checkpoints import find_checkpoint
 from ..checks import InputError
-from ..compat.contracts import check_contracts
 from ..compat.trainer import TrainerHooks
 from ..data.load import describe_counts
 from ..data.row_format import RowFormat
@@ -50,7 +49,6 @@ class BaseTrainer(TrainerHooks):
     """
 
     def __init__(self, start: StartingPoint, stakeholders: list[Stakeholder], **trl_arguments: Any) -> None:
-        check_contracts(start.args)
         guaranteed = [stakeholder.name for stakeholder in stakeholders if stakeholder.min_gain is not None]
         if guaranteed and start.args.weighting == "pooled":
             raise ValueError(

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ..checks import check_range, option
+from ..compat.contracts import check_contracts
 from ..data.styles import check_style_option
 from ..hardware import has_accelerator, has_fast_bfloat16
 
@@ -89,13 +90,13 @@ class SharedOptions(StyleOption):
         return options | ({"weighting": self.weighting_name} if "weighting" in options else {})
 
 
-def checked_config(args: Any, config_class: type, model: Any, method: str) -> Any:
+def checked_config(args: Any, config_class: Any, model: Any, method: str) -> Any:
     """A trainer's `args`, or the defaults with an `output_dir` that is named as TRL names it."""
     if args is None:
-        return config_class(f"{PurePath(getattr(model, 'name_or_path', model)).name}-{method}")
-    if not isinstance(args, config_class):
+        args = config_class(f"{PurePath(getattr(model, 'name_or_path', model)).name}-{method}")
+    elif not isinstance(args, config_class):
         raise TypeError(f"`args` must be a `{config_class.__name__}`, got {type(args).__name__}.")
-    parallelism = vars(args)["parallelism_config"]
-    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+    check_contracts(args)
+    if args.parallelism_config is not None and args.parallelism_config.non_data_parallel_size > 1:
         raise ValueError("Tensor, context and sequence parallelism are not supported: each rank needs whole rows.")
     return args

@@ -98,5 +98,5 @@ def saving_new_layers(peft_config: Any) -> Any:
         raise ValueError(f"{type(peft_config).__name__} cannot train a reward model's heads. Use LoRA.")
     changed = copy.copy(peft_config)
     changed.task_type = "SEQ_CLS"
-    changed.modules_to_save = [*(peft_config.modules_to_save or ()), "classification_head", "pooler"]
+    changed.modules_to_save = [*(peft_config.modules_to_save or ()), "classification_head", "pooler", "pre_classifier"]
     return changed
