@@ -2,6 +2,7 @@ import os
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TQDM_DISABLE="1", TOKENIZERS_PARALLELISM="false")
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,13 @@ def one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Each `train()` collects garbage. Going through all the libraries' objects takes longer than a tiny run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
