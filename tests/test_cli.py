@@ -34,6 +34,7 @@ def record_in(folder):
     return json.loads((folder / "cgao_run.json").read_text())
 
 
+@pytest.mark.slow
 def test_dpo_under_accelerate_launch(recipe, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", "-m", "trl_cgao"]
     printed = subprocess.check_output(
@@ -96,6 +97,7 @@ def test_mistakes_stop_before_the_model_loads(recipe, capsys, line, flags, messa
 
 
 @pytest.mark.parametrize("size", ["gpt_neo_125m_cpu", "gpt_neo_1.3b", "t5_base"])
+@pytest.mark.slow
 def test_the_recipes_run_in_order_on_the_real_data_with_a_tiny_model(
     size, tiny_neo, tiny_t5, real_data, tmp_path, monkeypatch
 ):
@@ -136,6 +138,7 @@ def test_a_recipe_names_any_kind_of_reward(tiny_neo, tmp_path, capsys):
     assert "held-out gain" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_demo_compares_both_weightings_and_can_run_again(tiny_neo, tmp_path, capsys):
     for _ in range(2):
         main(["demo", f"--model_name_or_path={tiny_neo}", "--max_steps=2", f"--output_dir={tmp_path}"])

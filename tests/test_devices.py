@@ -20,6 +20,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from trl_cgao.forward import share_frozen_weights
 
+pytestmark = pytest.mark.slow
+
 ON_BOTH = [str(device) for device in GPUS]
 # As `device_map="auto"` splits a model: the later layers go to the second device, and a tied output layer to the first.
 SPLITS = {

@@ -53,6 +53,7 @@ def pairs(tmp_path, monkeypatch):
     return pairs
 
 
+@pytest.mark.slow
 def test_the_examples_run(tiny_neo, pairs, tmp_path):
     assert {page.name for page in ALL_PAGES if examples(page)} == set(PAGES)
     for page in PAGES:
@@ -75,6 +76,7 @@ def test_a_script_runs_after_its_diff(page, tiny_neo, pairs):
     assert names["trainer"].state.global_step == names["trainer"].state.max_steps > 0
 
 
+@pytest.mark.slow
 def test_the_readmes_command_for_ones_own_data_runs(pairs, tmp_path):
     (argv,) = [argv for argv in commands(ROOT / "README.md") if "pairs.csv" in argv]
     main([*argv, "--max_steps=1"])

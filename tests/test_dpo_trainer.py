@@ -30,6 +30,7 @@ def weights_of(trainer):
     return np.array([logged(trainer, f"cgao/weight/{name}") for name in trainer.stakeholder_names]).T
 
 
+@pytest.mark.slow
 def test_the_dissenter_gains_by_default_and_loses_under_uniform_weights(tiny_neo, tmp_path):
     gains = {}
     for weighting in ("cgao", "fixed"):
@@ -64,6 +65,7 @@ def test_splitting_the_batch_changes_neither_weights_nor_update(tiny_neo, tmp_pa
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_stakeholder_with_an_eighth_of_the_rows_gets_about_the_same_weight(tiny_neo, tmp_path, seed):
     rows = [row | {"stakeholder": "big" if i % 9 else "small"} for i, row in enumerate(random_pairs(900, seed))]
     trainer = dpo_trainer(tiny_neo, rows, tmp_path, seed=seed, **ADAM | {"learning_rate": 1e-3})
@@ -73,6 +75,7 @@ def test_a_stakeholder_with_an_eighth_of_the_rows_gets_about_the_same_weight(tin
 
 @pytest.mark.parametrize("weighting", ["cgao", "worst_group"])
 @pytest.mark.parametrize(("step", "order"), [(3, "abc"), (12, "abc"), (12, "cab")])
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(tiny_neo, tmp_path, weighting, step, order):
     def build(names):
         held_out = {"eval_dataset": Dataset.from_list(labelled_pairs(8, seed=1))}
@@ -157,6 +160,7 @@ def test_a_test_set_is_not_mistaken_for_the_cached_validation_set(tiny_neo, tmp_
     assert sizes == [3, 5, 3]
 
 
+@pytest.mark.slow
 def test_the_output_is_a_plain_adapter_and_a_record(tiny_neo, tmp_path):
     trainer = dpo_trainer(tiny_neo, labelled_pairs(24), tmp_path)
     trainer.train()

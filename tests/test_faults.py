@@ -17,6 +17,8 @@ from trl_cgao.checkpoints import is_whole, last_whole_checkpoint
 from trl_cgao.cli import main, prepare
 from trl_cgao.compat.trainer import CHECKPOINTING
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = ["sft", "dpo", "reward", "grpo", "ppo"]
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4} | ADAM
 

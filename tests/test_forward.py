@@ -64,6 +64,7 @@ def test_packing_is_exact(model_type, prompt):
 @pytest.mark.parametrize(
     "name", ["EleutherAI/gpt-neo-125m", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 )
+@pytest.mark.slow
 def test_packing_is_exact_on_pretrained_models(name):
     try:
         model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")

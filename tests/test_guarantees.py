@@ -33,6 +33,7 @@ def coin(completion_ids, prompts, **_):
     return [zlib.crc32(repr(reply).encode()) / 2**32 for reply in zip(prompts, completion_ids, strict=True)]
 
 
+@pytest.mark.slow
 def test_random_labels_do_not_stall_dpo_and_are_pointed_out(tiny_neo, tmp_path):
     rows, held_out = with_a_coin(tastes(640)), Dataset.from_list(with_a_coin(tastes(200, seed=1)))
     uniform = gains_of(dpo_trainer(tiny_neo, rows, tmp_path, weighting="fixed", **PAIRS), held_out)
@@ -45,6 +46,7 @@ def test_random_labels_do_not_stall_dpo_and_are_pointed_out(tiny_neo, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["GRPO", "PPO"])
+@pytest.mark.slow
 def test_a_random_reward_does_not_stall_the_others(tiny_neo, tmp_path, method):
     options = ONLINE | {"max_steps": 30} | ({"num_ppo_epochs": 1, "num_generations": 1} if method == "PPO" else {})
     prompts, gains = [f"{i}:" for i in range(32)], {}
@@ -81,6 +83,7 @@ def two_sides(rows):
     return [row | {"preferences": {name: row["preferences"][name] for name in ("a", "dissenter")}} for row in rows]
 
 
+@pytest.mark.slow
 def test_a_floor_in_dpo_is_met_at_the_others_cost(tiny_neo, tmp_path):
     rows, held_out = two_sides(tastes(1280)), Dataset.from_list(two_sides(tastes(300, seed=1)))
     free = gains_of(dpo_trainer(tiny_neo, rows, tmp_path, **PAIRS), held_out)
@@ -92,6 +95,7 @@ def test_a_floor_in_dpo_is_met_at_the_others_cost(tiny_neo, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["GRPO", "PPO"])
+@pytest.mark.slow
 def test_a_floor_protects_a_stakeholder_without_an_entitlement(tiny_neo, tmp_path, method):
     options = ONLINE | {"max_steps": 50, "learning_rate": 1e-2} | ({"num_ppo_epochs": 1} if method == "PPO" else {})
     gains = {}
@@ -137,6 +141,7 @@ CORRUPTED = {
 
 
 @pytest.mark.parametrize("corruption", CORRUPTED)
+@pytest.mark.slow
 def test_one_corrupted_reward_of_three_does_not_move_the_median(tiny_neo, tmp_path, corruption):
     updates = []
     for reward in (lower, [CORRUPTED[corruption], lower, in_other_units]):

@@ -34,6 +34,7 @@ print("tuned", megabytes_kept_after_freeing())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and needs glibc's malloc")
+@pytest.mark.slow
 def test_training_and_evaluating_change_neither_malloc_nor_threads(tiny_neo, tmp_path):
     # As `accelerate launch` starts a lone process.
     environment = os.environ | {"ACCELERATE_DYNAMO_BACKEND": "NO", "OMP_NUM_THREADS": "1"}

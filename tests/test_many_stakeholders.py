@@ -76,6 +76,7 @@ def test_too_many_players_for_an_exact_answer_are_pointed_to_sampling():
 
 
 @pytest.mark.parametrize("method", ["DPO", "GRPO"])
+@pytest.mark.slow
 def test_training_with_a_hundred_stakeholders(tiny_neo, tmp_path, method):
     rng = random.Random(0)
     if method == "DPO":

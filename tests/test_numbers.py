@@ -56,6 +56,7 @@ def large_logits(tmp_path_factory):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", False),
     ],
 )
+@pytest.mark.slow
 def test_the_rounding_of_pretrained_models_is_measured(name, is_coarse):
     tokenizer = AutoTokenizer.from_pretrained(name)
     for kind in (AutoModelForCausalLM, AutoModelForSequenceClassification):

@@ -144,6 +144,7 @@ def test_gains_are_against_the_reference_on_the_same_prompt():
 
 
 @both
+@pytest.mark.slow
 def test_all_four_gain_by_default_and_the_dissenter_loses_under_uniform_weights(tiny_neo, tmp_path, method):
     options = (
         {"num_ppo_epochs": 2, "num_generations": 1, "max_steps": 100, "kl_coef": 0.01}
@@ -177,6 +178,7 @@ def test_all_four_gain_by_default_and_the_dissenter_loses_under_uniform_weights(
 
 @both
 @pytest.mark.parametrize("peft", [True, False], ids=["lora", "full"])
+@pytest.mark.slow
 def test_resuming_is_exact_and_checkpoints_wait_for_the_end_of_a_rollout(tiny_neo, tmp_path, method, peft):
     def run(checkpoint):
         options = {

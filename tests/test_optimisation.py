@@ -184,6 +184,7 @@ def test_runs_on_pairs_are_diagnosed(tiny_neo, tmp_path, method, kind, rows, opt
 @pytest.mark.parametrize(
     ("kind", "rate", "steps"), [("healthy", 3e-3, 30), ("stalled", 1e-7, 30), ("saturated", 2e-2, 90)]
 )
+@pytest.mark.slow
 def test_online_runs_are_diagnosed(tiny_neo, tmp_path, kind, rate, steps):
     options = ADAM | {"learning_rate": rate, "max_steps": steps, "per_device_train_batch_size": 16, "length": 4}
     assert diagnosis_of(online_trainer("GRPO", tiny_neo, tmp_path, [lower], peft=False, **options)) == kind

@@ -95,6 +95,7 @@ def test_a_judges_score_does_not_depend_on_the_batch_and_long_texts_fit():
     torch.testing.assert_close(judge.score("Be kind.", prompts, replies), alone, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_real_judge_prefers_the_reply_that_follows_the_principle():
     try:
         judge = Judge("google/flan-t5-base")

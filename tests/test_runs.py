@@ -223,6 +223,7 @@ def test_the_best_model_comes_back_with_its_critic(tiny_neo, tmp_path, peft):
     assert (trainer.critic.heads.weight.detach().numpy() == best).all()
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_how_to_resume(command, tmp_path):
     argv = command(max_steps=300, logging_steps=1)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -259,6 +260,7 @@ def test_resuming_refuses_another_base_model_but_not_a_moved_one(tiny_neo, tmp_p
 
 
 @pytest.mark.parametrize("change", [{"offset": 1000}, {"length": 64}], ids=str)
+@pytest.mark.slow
 def test_a_resumed_run_compares_with_the_reference_under_its_own_reward_and_sampling(tiny_neo, tmp_path, change):
     def train(steps, offset=0, length=8):
         def size(completion_ids, **_):

@@ -54,6 +54,7 @@ def command(tiny_neo, tmp_path, monkeypatch):
     return ["sweep", "dpo", *options.split()]
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_to_the_same_frontier(command, tmp_path, monkeypatch, capsys):
     main([*command, "--output_dir=whole"])
     steps, training_step = [], CGAODPOTrainer.training_step

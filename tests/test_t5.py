@@ -98,6 +98,7 @@ def test_dpo_learns_and_its_adapter_loads_and_is_evaluated(tiny_t5, tmp_path):
 
 @pytest.mark.parametrize("peft", [True, False])
 @pytest.mark.parametrize("method", ["GRPO", "PPO"])
+@pytest.mark.slow
 def test_online_training_learns(tiny_t5, tmp_path, method, peft):
     options = ADAM | {"max_steps": 48, "per_device_train_batch_size": 32, "learning_rate": 1e-2, "length": 4}
     rewards = [share_of("abcdefghijklmnopqrstuvwxyz")]
@@ -107,6 +108,7 @@ def test_online_training_learns(tiny_t5, tmp_path, method, peft):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_reward_model_takes_cut_replies_and_a_spelt_out_eos(tmp_path, dtype):
     replies = [("Yes.", "No </s> way."), ("very " * 40, "quite " * 40)]
     rows = [{"prompt": "Is it? ", "chosen": chosen, "rejected": rejected} for chosen, rejected in replies]

@@ -103,6 +103,7 @@ def test_a_reward_model_and_a_judge_get_one_bos(instruct):
 
 @pytest.mark.parametrize("generation_kwargs", [None, {"suppress_tokens": [5]}], ids=["our sampler", "generate"])
 @pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.slow
 def test_training_and_evaluate_stop_at_the_end_of_a_turn(instruct, tmp_path, as_text, generation_kwargs):
     end, replies = chat_tokenizer().convert_tokens_to_ids("<|im_end|>"), []
 
@@ -266,6 +267,7 @@ def test_text_that_has_been_through_the_template_does_not_go_through_it_again():
 @pytest.mark.parametrize(
     "prompt", ["Hi?", "\n\nHuman: Hi?\n\nAssistant:", [user("Hi?")]], ids=["plain", "dialogue", "chat"]
 )
+@pytest.mark.slow
 def test_published_reward_models_get_the_input_that_they_were_trained_on(instruct, tmp_path, prompt):
     reply = " Yes." if isinstance(prompt, str) else [assistant("Yes.")]
     chat_model = transformers.AutoModelForSequenceClassification.from_pretrained(instruct, num_labels=1, pad_token_id=0)

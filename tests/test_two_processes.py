@@ -9,6 +9,8 @@ from accelerate.state import AcceleratorState
 from scenarios import ONLINE, check_close, check_equal, check_resumed, run, trainer_for
 from two_processes import CASES, TUNINGS, on_two_processes, save_models
 
+pytestmark = pytest.mark.slow
+
 STRATEGIES = {"ddp": "MULTI_CPU", "fsdp2": "FSDP", "zero2": "DEEPSPEED", "zero3": "DEEPSPEED"}
 
 
