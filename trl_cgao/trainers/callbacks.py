@@ -1,7 +1,7 @@
 """What our trainers add around the optimizer's step and around evaluations."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,6 +11,9 @@ from transformers import TrainerCallback
 
 from ..negotiation.running_mean import State, add_gradients, empty_gradient_sums, products_across_steps, ratio
 
+if TYPE_CHECKING:
+    from .base import BaseTrainer
+
 # The key of a log entry that names the settings after whose change earlier evaluations no longer count.
 NEW_MEASURE = "changed_settings"
 _LORA_MATRICES = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"}
@@ -18,7 +21,7 @@ _NOISE_COORDINATES = 1 << 15
 _NOISE_DECAY = 0.95
 
 
-def optional_callbacks(trainer: Any) -> list[TrainerCallback]:
+def optional_callbacks(trainer: "BaseTrainer") -> list[TrainerCallback]:
     """Those that the `SharedOptions` ask for."""
     args, callbacks = trainer.args, [trainer.gradient_noise]
     if args.l1_penalty or args.l2_penalty:
@@ -38,7 +41,7 @@ def optional_callbacks(trainer: Any) -> list[TrainerCallback]:
 class EarlyStopping(TrainerCallback):
     """Unlike transformers' own, it counts from the logs, so that a resumed run stops where an unbroken one does."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "BaseTrainer") -> None:
         self._trainer = trainer
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

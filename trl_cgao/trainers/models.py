@@ -1,6 +1,6 @@
 """Getting a trainer's models ready: the reference policy, the precision and the forward pass."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import gather_object, is_peft_model
 from transformers.utils import logging
@@ -11,10 +11,13 @@ from .. import forward
 from ..forward.placement import answer_on, frozen_copy
 from .adapters import check_adapter, check_adapter_runs, keep_starting_adapter
 
+if TYPE_CHECKING:
+    from .base import BaseTrainer
+
 logger = logging.get_logger(__name__)
 
 
-def keep_reference(trainer: Any) -> None:
+def keep_reference(trainer: "BaseTrainer") -> None:
     """Gains are measured against the starting model, which TRL keeps only where its own loss needs it."""
     model, args = trainer.model, trainer.args
     # Reward training and SFT have no `ref_model` at all.
@@ -30,7 +33,7 @@ def keep_reference(trainer: Any) -> None:
         add_fused_lm_head(reference, temperature=args.temperature, cast_lm_head_to_fp32=args.cast_lm_head_to_fp32)
 
 
-def settle_precision(trainer: Any) -> str:
+def settle_precision(trainer: "BaseTrainer") -> str:
     """Measure how coarsely half precision rounds the model's outputs, and train in float32 if that is too much.
 
     Returns:
@@ -57,7 +60,7 @@ def settle_precision(trainer: Any) -> str:
     return "raised"
 
 
-def choose_forward_pass(trainer: Any) -> bool:
+def choose_forward_pass(trainer: "BaseTrainer") -> bool:
     """Turn on the fast forward pass where it is exact. Returns whether it is on."""
     args, is_seq2seq = trainer.args, forward.is_seq2seq(trainer.model)
     models = [trainer.accelerator.unwrap_model(model) for model in models_of(trainer)]
@@ -87,5 +90,5 @@ def choose_forward_pass(trainer: Any) -> bool:
     return is_fast
 
 
-def models_of(trainer: Any) -> list[Any]:
+def models_of(trainer: "BaseTrainer") -> list[Any]:
     return [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]

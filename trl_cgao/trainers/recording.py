@@ -2,16 +2,19 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..checkpoints import holds_model
 from ..records import FORMAT_VERSION, REPORT_FILE, RUN_FILE, Record, write_record
 from ..report import Result, findings, write_page
 
+if TYPE_CHECKING:
+    from .base import BaseTrainer
+
 logger = logging.getLogger(__name__)
 
 
-def build_record(trainer: Any) -> Record:
+def build_record(trainer: "BaseTrainer") -> Record:
     args, state = trainer.args, trainer.state
     return {
         "format_version": FORMAT_VERSION,
@@ -35,7 +38,7 @@ def build_record(trainer: Any) -> Record:
     }
 
 
-def _negotiation(trainer: Any) -> Record:
+def _negotiation(trainer: "BaseTrainer") -> Record:
     names, negotiator, outcome = trainer.stakeholder_names, trainer.negotiator, trainer.negotiator.outcome
     objectors, excess = outcome.objection or ((), 0.0)
     return {
@@ -58,7 +61,7 @@ def save_record(record: Record, folder: Path, with_report: bool) -> None:
         write_page([Result(folder.resolve().name, saved)], folder / REPORT_FILE)
 
 
-def report_on_training(trainer: Any) -> None:
+def report_on_training(trainer: "BaseTrainer") -> None:
     """Save the record, and log the report's alarms. A failure is only logged, since the model is not yet saved."""
     folder = trainer.args.output_dir
     try:

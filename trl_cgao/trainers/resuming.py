@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 from torch.optim.lr_scheduler import LambdaLR
@@ -18,8 +18,11 @@ from .adapters import check_same_adapter
 from .callbacks import NEW_MEASURE, is_out_of_patience
 from .settings import BASE_WEIGHT, DECIDE_THE_METRICS, OPTIMIZER_OPTIONS, changed_settings
 
+if TYPE_CHECKING:
+    from .base import BaseTrainer
 
-def check_changes(trainer: Any, checkpoint: str) -> list[str]:
+
+def check_changes(trainer: "BaseTrainer", checkpoint: str) -> list[str]:
     """The names of the settings that differ from the checkpoint's. Refuses one whose change would have no effect."""
     check_same_adapter(trainer.model, checkpoint)
     changed = [*_changes_in_record(trainer, checkpoint), *changed_settings(trainer.all_settings(), checkpoint)]
@@ -81,7 +84,7 @@ def load_renamed_weights(model: Any, checkpoint: str) -> None:
         model.load_state_dict(saved.state_dict())
 
 
-def _changes_in_record(trainer: Any, checkpoint: str) -> list[str]:
+def _changes_in_record(trainer: "BaseTrainer", checkpoint: str) -> list[str]:
     """Every release's checkpoints have a record, which shows the stakeholders' claims and the negotiation's options."""
     if not (trainer.stakeholders and (saved := run_of(checkpoint))):
         return []

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import is_peft_model
 
@@ -15,10 +15,13 @@ from ..records import digest, write_whole
 from ..rewards.heads import HEADS_FILE
 from ..temporary import temporarily
 
+if TYPE_CHECKING:
+    from .base import BaseTrainer
+
 _STAMP = re.compile(r"\n<!-- trl_cgao rewrites this file only while it is unedited: (\w+) -->\n?")
 
 
-def set_aside_other_runs(trainer: Any, resumed_from: str | None) -> None:
+def set_aside_other_runs(trainer: "BaseTrainer", resumed_from: str | None) -> None:
     """Move away the checkpoints in `output_dir` that do not lead to the run that is starting."""
     folder, base = trainer.args.output_dir, trainer.model.config.name_or_path
     others = other_checkpoints(folder, resumed_from)

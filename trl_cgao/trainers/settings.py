@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datasets import Dataset
 from torch import nn
@@ -11,6 +11,9 @@ from ..data.rows import TRL_COLUMN_ENDINGS
 from ..records import digest, read_record, write_record
 from ..rewards.heads import is_in_head
 from .adapters import splits_base_weights
+
+if TYPE_CHECKING:
+    from .base import BaseTrainer
 
 Settings = dict[str, str]
 
@@ -51,7 +54,7 @@ def data_settings(train_dataset: Any) -> Settings:
     return {"train_dataset": digest([digest(table.to_pydict()) for table in tables])}
 
 
-def weight_settings(trainer: Any) -> Settings:
+def weight_settings(trainer: "BaseTrainer") -> Settings:
     """Tells starting models apart by some of their weights, coarsely enough that precision makes no difference."""
     # It matters only where a checkpoint leaves weights out: an adapter's base, or the reference policy.
     if not (hasattr(trainer.model, "peft_config") or hasattr(trainer, "ref_model")):

@@ -1,11 +1,14 @@
 """Sampling replies of the policy and of the reference, with our fast sampler wherever it does what the config asks."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import GenerationConfig
 
 from ...forward import Sampling, generate_replies, sample_replies
+
+if TYPE_CHECKING:
+    from .trainer import CGAOGRPOTrainer
 
 # Options in a model's own generation config that TRL overrides, or that do not change which replies are drawn.
 _OVERRIDDEN_OR_HARMLESS = {
@@ -24,7 +27,7 @@ class ReplySampler:
         replaces_trls: Whether our sampler draws the policy's replies, instead of TRL's `generate` or vLLM.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "CGAOGRPOTrainer") -> None:
         args, extra = trainer.args, trainer.args.generation_kwargs or {}
         options = {name: getattr(args, name) for name in _SAMPLING_OPTIONS}
         options |= {"max_new_tokens": args.max_completion_length, "eos_token_id": trainer.eos_token_ids}

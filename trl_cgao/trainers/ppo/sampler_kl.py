@@ -5,7 +5,7 @@ the two models is then no estimate of a KL, and the policy can drive it below 0:
 is not allowed. So both models get the sampler's change to the logits, and are compared as samplers.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,12 +14,15 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper
 from ...compat.grpo import Batch, logits_processors
 from ...forward import base_of, is_seq2seq, reply_logits
 
+if TYPE_CHECKING:
+    from .trainer import CGAOPPOTrainer
+
 # Logits over the whole vocabulary are held for this many tokens at a time.
 _TOKENS_WITH_LOGITS = 1024
 
 
 @torch.no_grad()
-def log_probs_as_sampled(trainer: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+def log_probs_as_sampled(trainer: "CGAOPPOTrainer", batch: Batch) -> tuple[Tensor, Tensor]:
     """(B, T) each token's log-probability under the policy's sampler, and under the reference's."""
     model, config, has_encoder = trainer.model, trainer.sampler.generation_config, is_seq2seq(trainer.model)
     prompts, in_prompt = batch["prompt_ids"], batch["prompt_mask"].bool()
