@@ -14,6 +14,7 @@ import trl
 from tiny import any_trainer, last_rollout, logged, online_trainer, save_tiny_model, share_of
 
 import trl_cgao
+from trl_cgao import CGAODPOConfig, CGAOGRPOConfig
 from trl_cgao.compat.contracts import CONTRACTS, broken_contracts
 from trl_cgao.compat.models import find_file
 
@@ -68,26 +69,58 @@ OF_OTHERS = {"_asdict", "_fields", "_replace", "_actions", "_cells", "_fingerpri
 
 
 @pytest.fixture
-def checked_afresh():
-    broken_contracts.cache_clear()
-    yield
-    broken_contracts.cache_clear()
+def newer_releases(monkeypatch):
+    """The installed releases count as newer than those tested."""
+    if not hasattr(transformers.Trainer, "loss_is_scaled_for_ga"):
+        pytest.skip("this transformers is too old to pass for a new one")
+    monkeypatch.setitem(CONTRACTS, "newest_tested", dict.fromkeys(CONTRACTS["newest_tested"], "1.0"))
 
 
-def test_the_installed_releases_keep_every_contract(checked_afresh):
-    assert broken_contracts() == []
+@pytest.mark.parametrize("owner", CONTRACTS["names"])
+def test_the_installed_releases_keep_every_contract(owner):
+    is_old = owner == "transformers.Trainer" and not hasattr(transformers.Trainer, "loss_is_scaled_for_ga")
+    assert list(broken_contracts(owner, thorough=not is_old)) == []
 
 
 @pytest.mark.parametrize(("owner", "name"), [(o, n) for o, n in NAMES if callable(getattr(resolve_name(o), n, None))])
-def test_a_method_with_other_parameters_is_noticed(monkeypatch, checked_afresh, owner, name):
+def test_a_method_with_other_parameters_is_noticed(monkeypatch, owner, name):
     monkeypatch.setattr(resolve_name(owner), name, lambda self, something_else: None)
-    assert f"{owner}.{name}" in broken_contracts()
+    assert name in broken_contracts(owner, thorough=False)
 
 
-def test_a_method_that_trl_no_longer_calls_stops_the_trainer_before_it_loads(tmp_path, monkeypatch, checked_afresh):
-    monkeypatch.setattr(trl.GRPOTrainer, "_generate", lambda self, prompts: None)
-    with pytest.raises(ValueError, match=r"_tokenize_prompts has changed\. .*pip install \"trl==1\.21"):
-        any_trainer("GRPO", str(tmp_path / "no model"), tmp_path)
+def test_a_newer_release_that_keeps_the_contracts_trains(tiny_neo, tmp_path, newer_releases):
+    assert any_trainer("GRPO", tiny_neo, tmp_path).train().global_step == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "broken"),
+    [
+        (trl.GRPOTrainer, "_generate", "_generate_single_turn|_tokenize_prompts|_generate"),
+        (trl.GRPOTrainer, "_compute_loss", "_compute_loss"),
+        (transformers.Trainer, "training_step", "training_step"),
+    ],
+)
+def test_a_newer_release_that_goes_around_our_overrides_is_refused(
+    tmp_path, monkeypatch, newer_releases, owner, method, broken
+):
+    monkeypatch.setattr(owner, method, lambda self, *args, **kwargs: self.a_new_helper(*args, **kwargs))
+    with pytest.raises(ValueError, match=rf'\.({broken}) has changed\. .*pip install "trl=='):
+        CGAOGRPOConfig(tmp_path)
+    if owner is trl.GRPOTrainer:
+        assert CGAODPOConfig(tmp_path).weighting == "cgao"
+
+
+def test_a_library_may_wrap_the_methods_of_a_tested_release(tiny_neo, tmp_path, monkeypatch):
+    def wrapped(method):
+        return lambda self, *args, **kwargs: method(self, *args, **kwargs)
+
+    for owner, name in [
+        (transformers.Trainer, "save_model"),
+        (transformers.Trainer, "_save"),
+        (trl.GRPOTrainer, "_generate"),
+    ]:
+        monkeypatch.setattr(owner, name, wrapped(getattr(owner, name)))
+    assert any_trainer("GRPO", tiny_neo, tmp_path).train().global_step == 2
 
 
 @pytest.mark.parametrize("config", CONTRACTS["options"])
@@ -100,11 +133,12 @@ def test_we_know_all_of_trls_options(config):
 
 
 def test_an_option_that_we_do_not_know_is_refused_only_if_it_is_set(tiny_neo, tmp_path, monkeypatch):
-    known = [name for name in CONTRACTS["options"]["DPOConfig"] if name != "ld_alpha"]
-    monkeypatch.setitem(CONTRACTS["options"], "DPOConfig", known)
-    assert any_trainer("DPO", tiny_neo, tmp_path).train().global_step == 2
-    with pytest.raises(ValueError, match="its option `ld_alpha` is new"):
-        any_trainer("DPO", tiny_neo, tmp_path, ld_alpha=0.5)
+    # TRL fills in the second itself.
+    known = set(CONTRACTS["options"]["GRPOConfig"]) - {"delta", "steps_per_generation"}
+    monkeypatch.setitem(CONTRACTS["options"], "GRPOConfig", known)
+    assert any_trainer("GRPO", tiny_neo, tmp_path).train().global_step == 2
+    with pytest.raises(ValueError, match="its option `delta` is new"):
+        CGAOGRPOConfig(tmp_path, delta=2.0)
 
 
 def test_a_rollout_with_a_new_entry_is_not_trained_on(tiny_neo, tmp_path, monkeypatch):
@@ -141,7 +175,7 @@ def test_only_compat_touches_private_names_of_trl_and_transformers():
 
 
 def test_every_private_name_in_compat_has_a_contract():
-    ours = {"_rows", "_policy", "_broken_names", "_linear_in_float32", "_skip_shuffles"}
+    ours = {"_rows", "_policy", "_names_in", "_linear_in_float32", "_skip_shuffles"}
     names = {name for file in PACKAGE.glob("compat/*.py") for part in private_names(file) for name in part}
     assert names - ours <= BEHAVIOUR.keys()
     # The last is an argument of a function, without which that fails loudly.

@@ -2,11 +2,14 @@
 
 import inspect
 import json
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 import trl
+from huggingface_hub import HfApi
 from tiny import any_trainer, dpo_trainer, labelled_pairs, logged, online_trainer, relative_error, share_of, update_of
 
 import trl_cgao
@@ -125,3 +128,25 @@ def test_a_trainer_takes_trls_arguments_in_trls_order(method, stock):
     ours = inspect.signature(getattr(trl_cgao, f"CGAO{method}Trainer").__init__).parameters.values()
     theirs = inspect.signature(getattr(trl, f"{stock}Trainer").__init__).parameters.values()
     assert [(p.name, p.default) for p in ours if p.kind is not p.KEYWORD_ONLY] == [(p.name, p.default) for p in theirs]
+
+
+def test_the_config_that_goes_to_the_hub_has_no_token_and_names_the_weighting(tiny_neo, tmp_path, monkeypatch):
+    uploads = []
+
+    def upload(_, folder_path, token=None, **__):
+        uploads.append((token, torch.load(Path(folder_path, "training_args.bin"), weights_only=False)))
+        return Mock(is_done=lambda: True)
+
+    monkeypatch.setattr(HfApi, "upload_folder", upload)
+    monkeypatch.setattr("transformers.trainer.upload_folder", lambda **options: upload(None, **options), raising=False)
+    secrets = {"hub_token": "first secret", "model_init_kwargs": {"token": "second secret"}}
+    trainer = any_trainer("DPO", tiny_neo, tmp_path, weighting=constant(1, 1, 1), **secrets)
+    # Set afterwards, so that the trainer creates no repository.
+    trainer.hub_model_id, trainer.push_in_progress = "someone/model", None
+    trainer.args.push_to_hub, trainer.args.save_strategy, trainer.args.save_steps = True, "steps", 1
+    monkeypatch.setattr(trainer, "_finish_current_push", lambda: None)
+    trainer.train()
+    token, saved = uploads[0]
+    assert token == "first secret"
+    assert (saved.hub_token, saved.model_init_kwargs, saved.weighting) == (None, {}, "Constant")
+    assert not [file for file in tmp_path.rglob("*.*") if b" secret" in file.read_bytes()]

@@ -137,10 +137,10 @@ def test_gains_are_against_the_reference_on_the_same_prompt():
     keys, rewards = [1, 1, 2, 2], np.array([[2, 5, 1], [4, 5, np.nan], [103, 5, 7], [103, 9, 7]])
     reference.find_missing_scales(keys, rewards)
     assert reference.scales[:2] == pytest.approx([2**0.5, 2])
-    counts, gains, pulls, _ = reference.measure(keys, rewards, group_size=2, earlier=np.zeros(3))
+    counts, gains, directions, *_ = reference.measure(keys, rewards, group_size=2, earlier=np.zeros(3))
     assert counts.tolist() == [4, 4, 1]
     assert (gains / counts)[:2] == pytest.approx([2 / 2**0.5, 0.5])
-    np.testing.assert_allclose(pulls, [[-(0.5**0.5), 0.5**0.5, 0, 0], [0, 0, -1, 1], [0, 0, 0, 0]], atol=1e-12)
+    np.testing.assert_allclose(directions, [[-(0.5**0.5), 0.5**0.5, 0, 0], [0, 0, -1, 1], [0, 0, 0, 0]], atol=1e-12)
 
 
 @both

@@ -8,6 +8,7 @@ import pytest
 from tiny import dpo_trainer, logged, online_trainer, random_pairs, relative_error, share_of, update_of
 
 from trl_cgao import Stakeholder
+from trl_cgao.negotiation.weightings import Pooled
 
 lower, upper = share_of(string.ascii_lowercase), share_of(string.ascii_uppercase)
 # Of equal length, since TRL's left padding shifts GPT-Neo's positions.
@@ -53,7 +54,7 @@ def test_dpo_reports_each_stakeholders_part_of_the_rows_as_its_weight(tiny_neo, 
     record = json.loads((tmp_path / "cgao_run.json").read_text())
     assert record["mean_weights"] == pytest.approx({"big": 0.75, "small": 0.25})
     assert np.mean(logged(trainer, "cgao/weight/small")) == pytest.approx(0.25)
-    assert "small" in (tmp_path / "cgao_report.html").read_text()
+    assert "The weighting was <code>pooled</code>" in (tmp_path / "cgao_report.html").read_text()
 
 
 def test_a_row_with_several_labels_counts_once_by_the_mean_of_those_trained_for(tiny_neo, tmp_path):
@@ -74,6 +75,10 @@ def test_a_row_with_several_labels_counts_once_by_the_mean_of_those_trained_for(
         {"reward_weights": [1.0, 0.0, 3.0], "scale_rewards": "batch"},
         {"scale_rewards": "none", "learning_rate": 0.005, "beta": 0.1},
         {"reward_weights": [2.0, -1.0, 0.5], "multi_objective_aggregation": "normalize_then_sum"},
+        *(
+            {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "length": 100} | by_micro_batch
+            for by_micro_batch in ({"loss_type": "bnpo"}, {"top_entropy_quantile": 0.3}, {"entropy_coef": 0.5})
+        ),
     ],
     ids=str,
 )
@@ -99,6 +104,23 @@ def test_the_logged_weights_show_which_raw_reward_dominates(tiny_neo, tmp_path, 
     assert trainer.record()["mean_weights"] == pytest.approx({"share": 0.1, "nine_times": 0.9})
 
 
+def test_a_reward_that_is_constant_where_it_is_not_missing_still_dominates(tiny_neo, tmp_path):
+    def bonus(completion_ids, **_):
+        return [100.0 if ids[0] % 2 else None for ids in completion_ids]
+
+    trainer = online_trainer("GRPO", tiny_neo, tmp_path, [lower, bonus], weighting="pooled")
+    trainer.train()
+    assert trainer.record()["mean_weights"]["bonus"] > 0.99
+
+
+def test_those_who_labelled_a_row_divide_its_weight(tiny_neo, tmp_path):
+    labels = [{"a": 1.0}, {"b": 1.0, "c": 0.0}]
+    rows = [row | {"preferences": labels[i % 2]} for i, row in enumerate(random_pairs(8))]
+    trainer = dpo_trainer(tiny_neo, rows, tmp_path, weighting=Pooled())
+    trainer.train()
+    assert trainer.record()["mean_weights"] == pytest.approx({"a": 0.5, "b": 0.25, "c": 0.25})
+
+
 def test_ppo_trains_one_critic_on_the_raw_weighted_sum(tiny_neo, tmp_path):
     """Without a KL term, and with a critic that is still 0, each token's return is its reply's reward."""
     options = {"weighting": "pooled", "reward_weights": [2.0, -0.1, 0.5], "kl_coef": 0.0, "lam": 1.0}
@@ -117,7 +139,7 @@ def test_ppo_does_not_resume_with_another_number_of_critics(tiny_neo, tmp_path):
     options = {"num_ppo_epochs": 1, "save_strategy": "steps", "save_steps": 1}
     online_trainer("PPO", tiny_neo, tmp_path, [lower, upper], **options).train()
     trainer = online_trainer("PPO", tiny_neo, tmp_path, [lower, upper], weighting="pooled", **options)
-    with pytest.raises(ValueError, match="only one critic"):
+    with pytest.raises(ValueError, match="another `weighting`"):
         trainer.train(str(tmp_path / "checkpoint-1"))
 
 

@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import get_peft_model
 from safetensors.torch import load_file
-from tiny import logged, online_trainer, relative_error, share_of, tiny_model, update_of
+from tiny import any_trainer, logged, lora, online_trainer, relative_error, share_of, tiny_model, update_of
+from transformers import AutoModelForCausalLM
 from trl import GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 
@@ -170,3 +172,25 @@ def test_vllm_gets_the_policys_weights_without_the_critics(tiny_neo, tmp_path, m
     trainer = online_trainer("PPO", tiny_neo, tmp_path, [share_of("a")], peft=peft, use_vllm=True)
     sent = {name for name, _ in trainer.vllm_generation._iter_named_params()}
     assert sent == set(load_file(Path(tiny_neo, "model.safetensors")))
+
+
+@pytest.mark.parametrize("start", ["continued", "pissa"])
+def test_the_reference_adapter_has_no_dropout(tiny_neo, tmp_path, start):
+    if start == "continued":
+        base = AutoModelForCausalLM.from_pretrained(tiny_neo)
+        get_peft_model(base, lora(init_lora_weights=False, lora_dropout=0.1)).save_pretrained(tmp_path / "sft")
+        model, peft = str(tmp_path / "sft"), None
+    else:
+        model, peft = tiny_neo, lora(init_lora_weights="pissa", lora_dropout=0.1)
+    trainer = online_trainer("PPO", model, tmp_path, lower, peft=peft, kl_estimator="k3", max_steps=1)
+    trainer.train()
+    assert logged(trainer, "objective/kl") == [0]
+
+
+@pytest.mark.parametrize("method", ["DPO", "GRPO", "PPO"])
+def test_a_model_with_a_critic_goes_on_to_another_trainer(tiny_neo, tmp_path, method):
+    first = any_trainer("PPO", tiny_neo, tmp_path)
+    first.train()
+    critic = first.critic.heads.weight.clone()
+    assert update_of(any_trainer(method, first.model, tmp_path, peft=None)).any()
+    assert torch.equal(first.critic.heads.weight, critic)

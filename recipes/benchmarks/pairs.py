@@ -60,7 +60,7 @@ def time_negotiation() -> list[float]:
     GradientProbe._tap = staticmethod(timed(GradientProbe._tap))
     for owner, names in {
         GradientProbe: ["start", "stop", "_record"],
-        meter.PairMeter: ["add_gains", "weighted_objective", "finish_step", "_find_multiples", "_add_gradients"],
+        meter.PairMeter: ["add_labels", "weighted_objective", "finish_step", "_find_multiples", "_add_gradients"],
         trainer.CGAODPOTrainer: ["renegotiate"],
         trainer: ["stakeholder_losses"],
     }.items():

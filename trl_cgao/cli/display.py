@@ -74,6 +74,8 @@ def print_results(record: Mapping[str, Any], metrics: Mapping[str, float], outpu
         if metrics
         else "The test split has no held-out prompt."
     )
+    if "options" in record:
+        note += f" The weighting was `{record['options']['weighting']}`."
     caption = f"{note} The model and {REPORT_FILE} are in {output_dir}."
     print_table(list(shown), map(list, zip(*shown.values(), strict=True)), caption)
 

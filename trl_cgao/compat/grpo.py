@@ -42,7 +42,11 @@ class ScoredReplies(NamedTuple):
 
 
 class GRPOHooks(TrainerHooks, GRPOTrainer):
-    """Each private method calls a hook of `CGAOGRPOTrainer`."""
+    """Each private method calls a hook of `CGAOGRPOTrainer`.
+
+    TRL asks for a rollout, which is `make_rollout`. That calls `generate_and_score`, inside which TRL tokenises with
+    `prompts`, samples with `sampler`, scores with `score`, and finds log-probabilities with `forward_replies`.
+    """
 
     # The arguments of `generate_and_score` while it runs, which TRL does not hand on to the methods that it calls.
     _rows: Rows
@@ -129,9 +133,9 @@ class GRPOHooks(TrainerHooks, GRPOTrainer):
         return super()._get_per_token_logps_and_entropies(forward, *args, **kwargs)
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
-        """TRL shuffles a rollout. Within one optimizer step, that only parts the replies that could share a prompt."""
+        """As TRL's, but without shuffling the rollout if the trainer `keeps_groups_together`."""
         args, parts = self.args, self.args.steps_per_generation
-        if not (self.model.training and self.uses_fast_forward) or args.gradient_accumulation_steps % parts:
+        if not (self.model.training and self.keeps_groups_together):
             return super()._prepare_inputs(generation_batch)
         if self._buffered_inputs is None and not args.ignore_data_skip:
             self._step = self.state.global_step * args.gradient_accumulation_steps

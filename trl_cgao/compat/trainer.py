@@ -19,6 +19,9 @@ CHECKPOINTING = (
 class TrainerHooks(Trainer):
     """Goes before one of TRL's trainers.
 
+    A subclass supplies these hooks: `tokenize_dataset`, `begin_training` and `finish_loading`, and the context
+    managers `saving_model`, `saving_checkpoint` and `resuming_from`.
+
     Attributes:
         method: The method's name in the model card and the run's record.
         tags: The model's tags on the hub.

@@ -28,12 +28,14 @@ class Measurement(NamedTuple):
         gains: (n,) the sum of their gains.
         directions: (n, width) gradients or advantages, whose inner products show who agrees with whom.
         signal_statistics: The `sum_statistics` that show random labels. None if the samples were trained on before.
+        influence: (n,) how much each stakeholder counts in stock TRL's update, at any scale.
     """
 
     counts: np.ndarray
     gains: np.ndarray
     directions: np.ndarray
     signal_statistics: np.ndarray | None = None
+    influence: np.ndarray | None = None
 
 
 class Negotiator(ABC):
@@ -92,12 +94,11 @@ class Negotiator(ABC):
         total = self.state["total_weights"]
         return total / total.sum() if total.any() else self.weights
 
-    def update(self, measurement: Measurement, pooled_weights: np.ndarray | None = None) -> None:
-        """Take in one update's measurement, and choose the weights for the next.
-
-        Args:
-            pooled_weights: How much each stakeholder counted, if the update did not apply `weights`.
-        """
+    def update(self, measurement: Measurement) -> np.ndarray:
+        """Take in one update's measurement, and choose the weights for the next. Returns the weights that it had."""
+        applied, negotiated, influence = self.weights, self.outcome.weights, measurement.influence
+        if self.options.is_pooled and influence is not None and influence.any():
+            applied = negotiated = influence / influence.sum()
         self._add("gains", measurement.gains, self.options.decay)
         self._add("recent_gains", measurement.gains, self.options.decay**_RECENT_FORGETTING)
         self._add("recent_counts", measurement.counts, self.options.decay**_RECENT_FORGETTING)
@@ -105,11 +106,12 @@ class Negotiator(ABC):
         if measurement.signal_statistics is not None:
             self._add("signal_statistics", measurement.signal_statistics)
             self._add("samples", measurement.counts)
-        self._add("total_weights", self.weights if pooled_weights is None else pooled_weights)
-        self.state["previous_weights"] = self.outcome.weights if pooled_weights is None else pooled_weights
+        self._add("total_weights", applied)
+        self.state["previous_weights"] = negotiated
         integrals = self.state["shortfall_integrals"]
-        self.state["shortfall_integrals"] = min_gains.integrate(integrals, self._shortfalls(), self.weights)
+        self.state["shortfall_integrals"] = min_gains.integrate(integrals, self._shortfalls(), applied)
         self._negotiate()
+        return applied
 
     def correct_gains(self, held_out: np.ndarray) -> None:
         """Shift the running gains to those measured on held-out data. NaN leaves a stakeholder's as it is."""
@@ -120,9 +122,7 @@ class Negotiator(ABC):
         return self.state
 
     def load_state_dict(self, state: State) -> None:
-        if any(state[name].shape != value.shape for name, value in self.state.items()):
-            raise ValueError("The checkpoint has another `weighting`, and cannot be resumed with this one.")
-        self.state = {name: state[name] for name in self.state}
+        self.state = state
         self._negotiate()
 
     @abstractmethod

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..checks import check_range, option
-from .weightings import WEIGHTINGS
+from .weightings import WEIGHTINGS, Pooled
 from .weightings.base import Weighting
 
 _ABOVE_ZERO = ("lookahead", "gain_floor", "decay")
@@ -69,6 +69,10 @@ class NegotiationOptions:
     @property
     def weighting_rule(self) -> Weighting:
         return self.weighting if isinstance(self.weighting, Weighting) else WEIGHTINGS[self.weighting]
+
+    @property
+    def is_pooled(self) -> bool:
+        return isinstance(self.weighting_rule, Pooled)
 
     @property
     def weighting_name(self) -> str:

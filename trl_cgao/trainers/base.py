@@ -50,7 +50,7 @@ class BaseTrainer(TrainerHooks):
 
     def __init__(self, start: StartingPoint, stakeholders: list[Stakeholder], **trl_arguments: Any) -> None:
         guaranteed = [stakeholder.name for stakeholder in stakeholders if stakeholder.min_gain is not None]
-        if guaranteed and start.args.weighting == "pooled":
+        if guaranteed and start.args.is_pooled:
             raise ValueError(
                 f"`weighting='pooled'` is TRL's update, which ignores the `min_gain` of {guaranteed[0]!r}."
             )
@@ -60,7 +60,7 @@ class BaseTrainer(TrainerHooks):
         self.cut_rows: dict[str, int] = {}
         self.record_extras: dict[str, Any] = {}
         self.held_out_batches: list[Any] = []
-        self.writes_report, self.was_pushed, self.tokens_trained_on = True, False, 0
+        self.writes_report, self.was_pushed, self.training_token_count = True, False, 0
         self.continues_adapter = isinstance(start.model, PeftModel)
         self._until_step_ends: ExitStack | None = None
         super().__init__(**start.trl_arguments(), **trl_arguments)
@@ -157,12 +157,12 @@ class BaseTrainer(TrainerHooks):
             # `auto_find_batch_size` starts again when memory runs out, and the failed attempt must leave no trace.
             self.saved_state.restore(copy.deepcopy(self._state_at_start))
             self.discard_training_metrics()
-            self.tokens_trained_on = 0
+            self.training_token_count = 0
         return checkpoint is None or resuming.continue_state(self.state, self.args, max_steps, self.changed_settings)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         with ExitStack() as stack, temporarily(self, _until_step_ends=stack):
-            return self.finite(super().training_step(model, inputs, num_items_in_batch))
+            return self.require_finite(super().training_step(model, inputs, num_items_in_batch))
 
     def compute_loss_context_manager(self) -> Any:
         # Under autocast, PEFT would copy each adapter's input to float32 only to have it cast back. A rollout comes
@@ -171,7 +171,7 @@ class BaseTrainer(TrainerHooks):
             self._until_step_ends.enter_context(disable_input_dtype_casting(self.model))
         return super().compute_loss_context_manager()
 
-    def finite(self, loss: Tensor) -> Tensor:
+    def require_finite(self, loss: Tensor) -> Tensor:
         if not loss.isfinite().all():
             raise FloatingPointError(f"The loss is not finite after step {self.state.global_step}.")
         return loss
@@ -179,20 +179,14 @@ class BaseTrainer(TrainerHooks):
     def count_tokens(self, attention_mask: Tensor) -> None:
         """Log TRL's `num_tokens`."""
         if self.model.training:
-            self.tokens_trained_on += int(self.accelerator.reduce(attention_mask.sum(), "sum"))
-        self.add_metric("num_tokens", self.tokens_trained_on, replace=True)
+            self.training_token_count += int(self.accelerator.reduce(attention_mask.sum(), "sum"))
+        self.add_metric("num_tokens", self.training_token_count, replace=True)
 
-    def renegotiate(self, measurement: Measurement, influence: np.ndarray) -> None:
-        """Log the weights that were just applied, and choose the next.
-
-        Args:
-            influence: (n,) how much each stakeholder counts in stock TRL's update, at any scale.
-        """
-        negotiator, pooled_weights = self.negotiator, None
-        applied, weights, multipliers = negotiator.outcome, negotiator.weights, negotiator.multipliers
-        if self.args.weighting == "pooled" and influence.any():
-            weights = pooled_weights = influence / influence.sum()
-        negotiator.update(measurement, pooled_weights)
+    def renegotiate(self, measurement: Measurement) -> None:
+        """Log the weights that were just applied, and choose the next."""
+        negotiator = self.negotiator
+        applied, multipliers = negotiator.outcome, negotiator.multipliers
+        weights = negotiator.update(measurement)
         for index, stakeholder in enumerate(self.stakeholders):
             own = {"weight": weights, "shapley": applied.shares, "gain": negotiator.gains}
             for metric, values in (own | ({} if stakeholder.min_gain is None else {"multiplier": multipliers})).items():
@@ -249,14 +243,14 @@ class BaseTrainer(TrainerHooks):
         # These come before the weights, so that no saved model lacks them.
         self.seen_prompts.save(folder)
         self.row_format.save(folder)
-        with saving.without_secrets(self.args), saving.protecting_model_card(folder, self.model):
+        with saving.pickled_without_secrets(self.args), saving.protecting_model_card(folder, self.model):
             yield
         self.save_record(folder, report=not self.is_in_train)
 
     @contextmanager
     def saving_checkpoint(self, folder: Path) -> Iterator[None]:
         """Around transformers' saving of a checkpoint, in all processes."""
-        with saving.explaining_failure(folder):
+        with saving.explaining_failure(folder), saving.pickled_without_secrets(self.args):
             if self.args.should_save:
                 saving.begin_checkpoint(folder)
                 settings.save_settings(self.all_settings(), folder)

@@ -25,6 +25,7 @@ class StyleOption:
     )
 
     def __post_init__(self: Any) -> None:
+        check_contracts(self)
         check_style_option(self.style)
         # TRL refuses a CPU unless it is told of it, and would emulate bfloat16 where the hardware has none.
         self.use_cpu = self.use_cpu or not has_accelerator()
@@ -96,7 +97,6 @@ def checked_config(args: Any, config_class: Any, model: Any, method: str) -> Any
         args = config_class(f"{PurePath(getattr(model, 'name_or_path', model)).name}-{method}")
     elif not isinstance(args, config_class):
         raise TypeError(f"`args` must be a `{config_class.__name__}`, got {type(args).__name__}.")
-    check_contracts(args)
     if args.parallelism_config is not None and args.parallelism_config.non_data_parallel_size > 1:
         raise ValueError("Tensor, context and sequence parallelism are not supported: each rank needs whole rows.")
     return args

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import gather_object, is_peft_model
 from transformers.utils import logging
-from trl import GRPOTrainer
-from trl.trainer.utils import add_fused_lm_head
+from trl import DPOTrainer, GRPOTrainer
+from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
 from .. import forward
 from ..forward.placement import answer_on, frozen_copy
 from .adapters import check_adapter, check_adapter_runs, keep_starting_adapter
+from .ppo.critic import CRITIC
 
 if TYPE_CHECKING:
     from .base import BaseTrainer
@@ -20,11 +21,16 @@ logger = logging.get_logger(__name__)
 def keep_reference(trainer: "BaseTrainer") -> None:
     """Gains are measured against the starting model, which TRL keeps only where its own loss needs it."""
     model, args = trainer.model, trainer.args
-    # Reward training and SFT have no `ref_model` at all.
-    is_own_reference = getattr(trainer, "ref_model", False) is None
+    # The critic of an earlier PPO run is no part of the policy.
+    if hasattr(base := forward.base_of(model), CRITIC):
+        getattr(base, CRITIC).requires_grad_(False)
+    is_own_reference = isinstance(trainer, DPOTrainer | GRPOTrainer) and trainer.ref_model is None
     if is_peft_model(model):
         if is_own_reference:
             keep_starting_adapter(model, trainer.continues_adapter)
+            # A copy that was just added has dropout layers of its own.
+            if args.disable_dropout:
+                disable_dropout_in_model(model)
         check_adapter(model, is_own_reference)
     elif is_own_reference and isinstance(trainer, GRPOTrainer) and not trainer.is_sharded:
         trainer.ref_model = reference = frozen_copy(model, trainer.accelerator.device)

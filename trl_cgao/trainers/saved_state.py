@@ -24,6 +24,8 @@ STATE_VERSION = 3
 _RENAMED = {"clues": "signal_statistics", "debts": "shortfall_integrals", "tastes": "meter/preference_directions"}
 # Version 1 lacks the sums whose names start so, and they then start from 0.
 _NOT_IN_VERSION_1 = ("samples", "signal_", "shortfall_", "recent_", "meter/", "noise/", "known_pairs/")
+# DPO measures gradients only for some weightings, and PPO has a single critic under `pooled`.
+_SHAPED_BY_THE_WEIGHTING = {"gradients", "value_heads/bias"}
 # These rest on the rewards of the reference's replies.
 _MEASURED_WITH_THE_REWARDS = ("reference/", "median/")
 
@@ -36,7 +38,10 @@ class Stateful(Protocol):
 
 @dataclass
 class SavedState:
-    """The objects that a trainer needs back on resuming, each under the prefix of its arrays' names."""
+    """The objects that a trainer needs back on resuming, each under the prefix of its arrays' names.
+
+    The negotiator, or a reward model's scales, has the empty prefix.
+    """
 
     parts: dict[str, Stateful]
 
@@ -60,8 +65,11 @@ class SavedState:
         arrays, saved_names = self._read(checkpoint)
         if set(saved_names) != set(names):
             raise InputError(f"{checkpoint} was trained for {saved_names}, not for {names}.")
-        if arrays.keys() != self.arrays().keys():
+        expected = self.arrays()
+        if arrays.keys() != expected.keys():
             raise InputError(f"{checkpoint} is not from a run of this trainer with these rewards.")
+        if any(arrays[name].shape != expected[name].shape for name in _SHAPED_BY_THE_WEIGHTING & arrays.keys()):
+            raise InputError(f"{checkpoint} was trained with another `weighting`, and cannot be resumed with this one.")
         return saved_names
 
     def load(self, checkpoint: str, rewards_changed: bool) -> None:

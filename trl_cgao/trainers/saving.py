@@ -1,5 +1,6 @@
 """Saving without mixing two runs, leaking a token, or writing over a person's README."""
 
+import copy
 import re
 import shutil
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from accelerate.utils import is_peft_model
 
 from ..checkpoints import LAST_FILE, other_checkpoints, set_aside
 from ..checks import InputError
+from ..negotiation.options import NegotiationOptions
 from ..records import digest, write_whole
 from ..rewards.heads import HEADS_FILE
 from ..temporary import temporarily
@@ -44,11 +46,18 @@ def set_aside_other_models(folder: Path, model: Any, tokenizer: Any) -> None:
     set_aside(filter(Path.exists, (folder / name for name, saved in will_be_saved.items() if not saved)), folder)
 
 
-def without_secrets(args: Any) -> AbstractContextManager:
-    """transformers pickles the config beside the model, and uploads it too. A user's weighting may not be picklable."""
-    loading = args.model_init_kwargs and {key: own for key, own in args.model_init_kwargs.items() if key != "token"}
-    weighting = {"weighting": args.weighting_name} if hasattr(args, "weighting") else {}
-    return temporarily(args, hub_token=None, model_init_kwargs=loading, **weighting)
+def pickled_without_secrets(args: Any) -> AbstractContextManager:
+    """transformers pickles the config beside the model, and uploads it. Inside, that leaves out the tokens.
+
+    `args` itself keeps them, since the upload needs one. A user's weighting, which may not be picklable, is named.
+    """
+    saved = copy.copy(args)
+    saved.hub_token = None
+    if args.model_init_kwargs:
+        saved.model_init_kwargs = {key: value for key, value in args.model_init_kwargs.items() if key != "token"}
+    if isinstance(args, NegotiationOptions):
+        saved.weighting = args.weighting_name
+    return temporarily(args, __reduce_ex__=saved.__reduce_ex__)
 
 
 def begin_checkpoint(folder: Path) -> None:

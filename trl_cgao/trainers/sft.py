@@ -6,7 +6,6 @@ from typing import Any
 from datasets import Dataset, concatenate_datasets
 
 from ..checks import InputError
-from ..compat.contracts import check_contracts
 from ..compat.trainer import SFTHooks
 from ..data.load import as_table, describe_counts
 from ..data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, count_unfit, log_unfit, rows_of
@@ -21,7 +20,6 @@ class SFTStageTrainer(BaseTrainer, SFTHooks):
     method, tags = "SFT", ["trl", "sft"]
 
     def __init__(self, model: str, args: Any, peft_config: Any, quantization_config: Any, **datasets: Dataset) -> None:
-        check_contracts(args)
         super().__init__(
             StartingPoint(model, args, None, peft_config, quantization_config).load_adapter(), [], **datasets
         )

@@ -46,11 +46,6 @@ def pair_gains(labels: Tensor, margins: Tensor) -> Tensor:
     return (2 * labels - 1) * torch.tanh(margins / 2)
 
 
-def pooled_labels(labels: Tensor, is_trained_for: list[bool]) -> Tensor:
-    """(B, 1) one label for each pair, the mean of its `labels` (B, n)."""
-    return labels[:, is_trained_for].nanmean(dim=1, keepdim=True)
-
-
 @torch.enable_grad()
 def stakeholder_losses(
     pairs: ScoredPairs, labels: Tensor, beta: float, config: DPOConfig, one_by_one: bool
@@ -87,9 +82,8 @@ def dpo_losses(pairs: ScoredPairs, beta: float, config: DPOConfig, groups: Tenso
         groups: (B,) numbers that say which pairs a batch-level loss (`aot`, `aot_unpaired` and `sft`) takes together.
     """
     weighted_types = zip(config.loss_type, config.loss_weights or [1.0] * len(config.loss_type), strict=True)
-    losses = torch.stack([weight * _losses(name, pairs, beta, config, groups) for name, weight in weighted_types]).sum(
-        0
-    )
+    terms = [weight * _losses(name, pairs, beta, config, groups) for name, weight in weighted_types]
+    losses = torch.stack(terms).sum(dim=0)
     if not config.use_weighting:
         return losses
     # WPO (Zhou et al., 2024) weighs a pair by how likely the policy would be to write its replies.

@@ -66,12 +66,14 @@ class PairMeter:
         if self._is_measuring and self.probe:
             self.probe.start(split)
 
-    def add_gains(self, labels: Tensor, margins: Tensor) -> None:
+    def add_labels(self, labels: Tensor, margins: Tensor, is_trained_for: Tensor) -> None:
         """Add the gains from `labels` (B, n), with NaN for no opinion, and `margins` (B, 1)."""
         if self._is_measuring:
             self._gains, self._signed_labels = pair_gains(labels, margins), (2 * labels - 1).nan_to_num()
             self._sums["counts"] += (~labels.isnan()).sum(dim=0)
             self._sums["gains"] += self._gains.nansum(dim=0)
+            # When rows are pooled, those who labelled one divide it between them.
+            self._sums["influence"] += normalize(1.0 * (~labels.isnan() & is_trained_for), p=1, dim=1).sum(dim=0)
 
     def weighted_objective(self, log_probs: Tensor, gradients: Tensor, weights: Tensor) -> Tensor:
         """A scalar whose gradient is that of the stakeholders' losses, weighted and summed.
@@ -108,7 +110,7 @@ class PairMeter:
 
     def _start_step(self) -> None:
         n, width = self.preference_directions.shape
-        shapes = {"counts": (), "gains": (), "signal_statistics": (2, 2)}
+        shapes = {"counts": (), "gains": (), "influence": (), "signal_statistics": (2, 2)}
         shapes |= dict.fromkeys(["directions", "preference_directions"], (width,))
         self._sums = {name: torch.zeros(n, *shape) for name, shape in shapes.items()}
 

@@ -21,13 +21,13 @@ from ..base import BaseTrainer
 from ..config import checked_config
 from ..distributed import as_reference_pass, sum_over_processes
 from ..held_out import Metrics, gain_metrics, prompts_in
-from ..pairs.batches import Batch, LabelCounts, is_text, model_inputs, pack_pairs, streamed_prompts, with_value
+from ..pairs.batches import Batch, LabelCounts, is_text, loss_logged_as, model_inputs, pack_pairs, streamed_prompts
 from ..pairs.labels import COLLATED_COLUMNS, LABELS, LOSS_INPUTS, LabelCollator, find_stakeholders
 from ..pairs.metrics import HeldOutPairs, by_stakeholder, pair_metrics
 from ..pairs.preparation import Pairs, tokenize_pairs
 from ..starting_point import StartingPoint, loading_options
 from .config import CGAODPOConfig
-from .losses import ScoredPairs, pair_gains, pooled_labels, stakeholder_losses
+from .losses import ScoredPairs, pair_gains, stakeholder_losses
 from .meter import PairMeter
 from .reference_cache import ReferenceCache
 
@@ -146,8 +146,7 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         with self.meter.micro_batch():
             loss = super().training_step(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
-            measurement = self.meter.finish_step(self.accelerator, is_first_epoch=self.state.epoch < 1)
-            self.renegotiate(measurement, influence=measurement.counts * (self.negotiator.entitlements > 0))
+            self.renegotiate(self.meter.finish_step(self.accelerator, is_first_epoch=self.state.epoch < 1))
             self.reference_cache.share()
             if self.state.epoch >= 1 and len(self.stakeholders) > 1:
                 self._correct_gains(model)
@@ -160,11 +159,13 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         is_training, labels = self.model.training, inputs[LABELS].cpu()
         outputs, pairs = self.score_pairs(model, inputs)
         margins = pairs.margins(self.beta, self.ld_alpha)
-        self.meter.add_gains(labels, margins)
+        is_trained_for = torch.tensor([stakeholder.is_trained_for for stakeholder in self.stakeholders])
+        self.meter.add_labels(labels, margins, is_trained_for)
         self._log_trl_metrics(inputs, outputs, pairs)
 
-        if is_pooled := is_training and self.args.weighting == "pooled":
-            labels = pooled_labels(labels, [stakeholder.is_trained_for for stakeholder in self.stakeholders])
+        if is_pooled := is_training and self.args.is_pooled:
+            # Each pair then has one label, the mean of its stakeholders'.
+            labels = labels[:, is_trained_for].nanmean(dim=1, keepdim=True)
         losses, gradients = stakeholder_losses(pairs, labels, self.beta, self.args, one_by_one=not is_training)
         if is_pooled:
             label_weights = losses.new_tensor([1 / (len(labels) * self.current_gradient_accumulation_steps)])
@@ -176,7 +177,9 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
             self.held_out_batches.append(held_out.gathered(self.accelerator))
 
         log_probs = _by_pair(outputs.log_probs, inputs).flatten(1)
-        loss = with_value(self.meter.weighted_objective(log_probs, gradients, label_weights), self.finite(value))
+        loss = loss_logged_as(
+            self.meter.weighted_objective(log_probs, gradients, label_weights), self.require_finite(value)
+        )
         if self.aux_loss_enabled:
             part_of_step = 1 if num_items_in_batch is None else len(labels) / num_items_in_batch[0].item()
             loss = loss + self.router_aux_loss_coef * outputs.aux_loss * part_of_step
@@ -245,10 +248,8 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
     def _log_trl_metrics(self, inputs: Batch, outputs: Any, pairs: ScoredPairs) -> None:
         """The metrics of TRL's `DPOTrainer`, which take `chosen` for the better reply whatever the labels say."""
         statistics = [_by_pair(outputs[name], inputs).float() for name in ("entropy", "mean_logits", "is_top1")]
-        (entropy, logits, is_top1), in_reply = (
-            torch.stack(statistics).detach().cpu(),
-            pairs.completion_mask[..., 1:] > 0,
-        )
+        entropy, logits, is_top1 = torch.stack(statistics).detach().cpu()
+        in_reply = pairs.completion_mask[..., 1:] > 0
         rewards, log_probs = self.beta * pairs.log_ratios(self.ld_alpha), pairs.reply_log_probs(self.ld_alpha)
         samples = {
             "entropy": entropy[in_reply],

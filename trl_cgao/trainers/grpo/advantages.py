@@ -59,6 +59,17 @@ def group_advantages(rollout: Rollout, units: np.ndarray, aggregation: str, scal
     return advantages.filled(0).ravel()
 
 
+def pooled_spreads(rewards: np.ndarray, group_size: int, aggregation: str) -> np.ndarray:
+    """(n,) how much each of the `rewards` (R, n) moves stock TRL's advantages, before its weight."""
+    # Lone replies, which only PPO has, are compared across the rollout.
+    size = group_size if group_size > 1 else len(rewards)
+    if aggregation == "normalize_then_sum":
+        return 1.0 * np.nan_to_num(without_offsets(rewards, size)).any(axis=0)
+    # In a sum, TRL counts a missing reward as 0.
+    grouped = without_offsets(np.nan_to_num(rewards), size).reshape(-1, size, rewards.shape[1])
+    return np.sqrt(grouped.var(axis=1).mean(axis=0))
+
+
 def _standardize(values: np.ma.MaskedArray, axis: int | None) -> np.ma.MaskedArray:
     return (values - values.mean(axis=axis, keepdims=True)) / (_deviation(values, axis) + _EPSILON)
 

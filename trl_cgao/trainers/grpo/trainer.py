@@ -25,6 +25,7 @@ from ...data.load import describe_counts
 from ...data.splits import prompt_hash
 from ...forward import Packing, all_but_last, group_equal, is_adapter, is_seq2seq
 from ...negotiation.negotiator import RewardNegotiator
+from ...negotiation.weightings import Fixed
 from ...records import SAMPLES, digest, sample_of
 from ...rewards.calling import call_rewards, check_finite, reward_arguments
 from ...rewards.description import describe_reward
@@ -39,7 +40,7 @@ from ..distributed import own_part
 from ..held_out import Metrics, gain_metrics
 from ..settings import REWARDS
 from ..starting_point import StartingPoint, loading_options
-from .advantages import Rollout, group_advantages
+from .advantages import Rollout, group_advantages, pooled_spreads
 from .config import CGAOGRPOConfig
 from .prompts import PromptEncoder, check_prompts
 from .sampler import ReplySampler
@@ -172,15 +173,17 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         # With these, TRL logs the raw rewards under the stakeholders' names, and computes the advantages of `pooled`.
         self.reward_func_names = self.stakeholder_names
         self.reward_funcs = [self._functions[name] for name in self.stakeholder_names]
-        self.reward_weights = torch.tensor(self.reward_signs * self.negotiator.entitlements, dtype=torch.float)
+        self.args.reward_weights = (self.reward_signs * self.negotiator.entitlements).tolist()
+        self.reward_weights = torch.tensor(self.args.reward_weights)
 
     def make_rollout(self, rows: Rows) -> Batch:
         """From this process's rows, one for each reply, to the batch that TRL's loss trains on."""
         rollout = self.collect_rollout(rows)
-        if self.args.weighting == "pooled":
+        if self.args.is_pooled:
             return rollout.batch | {"advantages": rollout.batch["advantages"].float()}
         # A single reward under a fixed weight stays in its own units, as in TRL.
-        units = np.ones(1) if len(self.stakeholders) == 1 and self.args.weighting == "fixed" else rollout.units
+        is_raw = len(self.stakeholders) == 1 and isinstance(self.args.weighting_rule, Fixed)
+        units = np.ones(1) if is_raw else rollout.units
         advantages = group_advantages(rollout, units, self.multi_objective_aggregation, self.scale_rewards)
         self.log_advantages(advantages.tolist())
         own = torch.tensor(own_part(advantages, self.accelerator), dtype=torch.float, device=self.accelerator.device)
@@ -212,10 +215,8 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
             self._check_for_silence(replies, group_size)
             self.seen_prompts.trained.update(map(prompt_hash, all_rows[::group_size]))
             measurement = reference.measure(keys, rewards, group_size, self.negotiator.state["samples"], units)
-            # In a sum of raw rewards, each counts by its spread.
-            spreads = np.linalg.norm(measurement.directions, axis=1) * units
-            is_raw_sum = self.multi_objective_aggregation == "sum_then_normalize"
-            self.renegotiate(measurement, self.negotiator.entitlements * (spreads if is_raw_sum else spreads > 0))
+            spreads = pooled_spreads(rewards, group_size, self.multi_objective_aggregation)
+            self.renegotiate(measurement._replace(influence=self.negotiator.entitlements * spreads))
         else:
             self.held_out_batches.append((keys, rewards))
         return Rollout(replies.batch, rewards, reference.means(keys), reference.centres, units, weights, group_size)
@@ -256,6 +257,18 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         means = np.ma.stack([np.ma.masked_invalid(rewards[keys == key]).mean(axis=0) for key in prompts])
         gains = np.ma.masked_invalid(means - reference.means(prompts)) / reference.units(keys.tolist(), rewards)
         return [gain_metrics(own.compressed(), np.arange(own.count())) if own.count() else {} for own in gains.T]
+
+    @property
+    def keeps_groups_together(self) -> bool:
+        """Whether to skip TRL's shuffle of a rollout, which would part the replies that can share a prompt.
+
+        It is skipped only where it cannot change the update: if one optimizer step takes the whole rollout, and no
+        part of the loss is normalised within a micro-batch.
+        """
+        args, parts = self.args, self.args.steps_per_generation
+        by_micro_batch = args.loss_type == "bnpo" or args.top_entropy_quantile < 1 or self._needs_trls_head
+        is_one_step = args.gradient_accumulation_steps % parts == 0
+        return self.uses_fast_forward and is_one_step and (parts == 1 or not by_micro_batch)
 
     @property
     def _needs_trls_head(self) -> bool:

@@ -78,7 +78,7 @@ class LabelCounts:
         return per_label, (losses.detach().cpu().double() @ per_label).sum() / (counts[1:] @ per_label).clamp(min=1e-30)
 
 
-def with_value(objective: Tensor, value: Tensor) -> Tensor:
+def loss_logged_as(objective: Tensor, value: Tensor) -> Tensor:
     """A loss that has the gradient of `objective`, and is logged as `value`."""
     return value.to(objective) + (objective - objective.detach())
 

@@ -49,9 +49,7 @@ def pair_metrics(pairs: HeldOutPairs) -> Metrics:
 
 def calibration_error(pairs: HeldOutPairs) -> float:
     """The expected calibration error: how far the model's confidence is from its accuracy, in bins of confidence."""
-    confidence, is_right = (
-        pairs.margins.abs().sigmoid(),
-        torch.where(pairs.margins >= 0, pairs.labels, 1 - pairs.labels),
-    )
+    confidence = pairs.margins.abs().sigmoid()
+    is_right = torch.where(pairs.margins >= 0, pairs.labels, 1 - pairs.labels)
     bins = ((2 * confidence - 1) * _CALIBRATION_BINS).long().clamp(max=_CALIBRATION_BINS - 1)
     return torch.bincount(bins, weights=confidence - is_right).abs().sum().item() / len(bins)

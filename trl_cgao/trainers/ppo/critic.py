@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from ...checks import InputError
 from ...forward import base_of, with_label_states, wrap_forward
 
 CRITIC = "value_heads"
@@ -42,8 +41,6 @@ class Critic:
         return {name: value.float().cpu().numpy() for name, value in self.heads.state_dict().items()}
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
-        if len(state["bias"]) != self.heads.out_features:
-            raise InputError("PPO cannot change to or from `weighting='pooled'` on resuming: that has only one critic.")
         self.heads.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
 
 

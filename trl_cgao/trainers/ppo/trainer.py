@@ -115,8 +115,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
             environment_factory,
             stakeholders=stakeholders,
         )
-        self.is_pooled = self.args.weighting == "pooled"
-        self.critic = Critic(self.model, 1 if self.is_pooled else len(self.stakeholders))
+        self.critic = Critic(self.model, 1 if self.args.is_pooled else len(self.stakeholders))
         self.saved_state.parts[f"{CRITIC}/"] = self.critic
         if self.use_vllm:
             self.hide_from_vllm(CRITIC)
@@ -159,7 +158,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         values = actor_critic.values(mask.size(1))
         losses = clipped_value_losses(values, inputs["old_values"], inputs["returns"], self.args.cliprange_value)
         # The critic of a stakeholder who is only monitored must not change the backbone.
-        is_trained = mask.new_tensor([1] if self.is_pooled else [s.is_trained_for for s in self.stakeholders])
+        is_trained = mask.new_tensor([1] if self.args.is_pooled else [s.is_trained_for for s in self.stakeholders])
         summed = (losses * mask[..., None] * (inputs["scored"] * is_trained)[:, None]).sum() / is_trained.sum()
         # Like the policy loss, it is a mean over the optimizer step's tokens.
         micro_batches = self.current_gradient_accumulation_steps if self.model.training else 1
@@ -172,7 +171,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
 
     def _scores_and_weights(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
         """For each critic, the reward on each reply's last token (replies, critics), and its weight (critics,)."""
-        if self.is_pooled:
+        if self.args.is_pooled:
             # As in TRL, a missing reward counts as 0.
             return np.nan_to_num(rollout.rewards) @ self.negotiator.entitlements[:, None], np.ones(1)
         # Differences between prompts can be many times those within one, and would drown them until the critic knew.

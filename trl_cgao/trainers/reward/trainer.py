@@ -24,7 +24,7 @@ from ...stakeholder import Stakeholder, Stakeholders
 from ..base import BaseTrainer
 from ..config import checked_config
 from ..held_out import Metrics
-from ..pairs.batches import Batch, LabelCounts, is_text, model_inputs, pack_pairs, streamed_prompts, with_value
+from ..pairs.batches import Batch, LabelCounts, is_text, loss_logged_as, model_inputs, pack_pairs, streamed_prompts
 from ..pairs.labels import COLLATED_COLUMNS, LABELS, LOSS_INPUTS, LabelCollator, find_stakeholders
 from ..pairs.metrics import HeldOutPairs, by_stakeholder, calibration_error, pair_metrics
 from ..pairs.preparation import TOKEN_COLUMNS, Pairs, tokenize_pairs
@@ -183,7 +183,7 @@ class CGAORewardTrainer(BaseTrainer, RewardTrainer):
 
         weights = np.array([stakeholder.entitlement for stakeholder in self.stakeholders], dtype=float)
         label_weights, value = self.label_counts.weigh(weights / weights.sum(), labels, losses, num_items_in_batch)
-        loss = with_value((losses * label_weights.to(losses)).sum(), self.finite(value))
+        loss = loss_logged_as((losses * label_weights.to(losses)).sum(), self.require_finite(value))
         return (loss, outputs) if return_outputs else loss
 
     def held_out_metrics(self) -> list[Metrics]:
