@@ -34,6 +34,7 @@ BEHAVIOUR = {
     "_save_rng_state": "contracts::test_a_checkpoint_is_marked_whole_after_every_process_has_written",
     "_set_signature_columns_if_needed": "dpo_parity::test_the_update_is_the_weighted_sum_of_each_stakeholders_own",
     "_signature_columns": "dpo_parity::test_the_update_is_the_weighted_sum_of_each_stakeholders_own",
+    "_compute_loss": "extending::test_an_override_that_would_never_run_is_refused",
     "_metrics": "dpo_parity::test_trls_metrics_are_logged_with_the_same_values",
     "_name": "pipelines::test_the_model_card",
     "_paper": "pipelines::test_the_model_card",

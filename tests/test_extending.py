@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import trl
+from datasets import Dataset
 from huggingface_hub import HfApi
 from tiny import any_trainer, dpo_trainer, labelled_pairs, logged, online_trainer, relative_error, share_of, update_of
 
@@ -19,7 +20,7 @@ lower, upper = share_of("abcdefghijklmnopqrstuvwxyz"), share_of("ABCDEFGHIJKLMNO
 online = pytest.mark.parametrize("method", ["GRPO", "PPO"])
 
 
-def constant(*weights):
+def constant(weights):
     class Constant(Weighting):
         def weights(self, standing):
             return weights
@@ -35,13 +36,13 @@ def test_a_users_weighting_decides_the_update_and_is_saved_by_name(tiny_neo, tmp
     )
     expected = update_of(any_trainer(method, tiny_neo, tmp_path, weighting="fixed", **claims))
     saving = {"save_strategy": "steps", "save_steps": 1, "report_to": "tensorboard"}
-    trainer = any_trainer(method, tiny_neo, tmp_path, weighting=constant(*weights), **saving)
+    trainer = any_trainer(method, tiny_neo, tmp_path, weighting=constant(weights), **saving)
     assert relative_error(update_of(trainer), expected) < 1e-4
     trainer.save_model()
     assert json.loads((tmp_path / "cgao_run.json").read_text())["options"]["weighting"] == "Constant"
     assert isinstance(trainer.args.weighting, Weighting)
 
-    resumed = any_trainer(method, tiny_neo, tmp_path, weighting=constant(*weights), **saving)
+    resumed = any_trainer(method, tiny_neo, tmp_path, weighting=constant(weights), **saving)
     assert relative_error(update_of(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-1")), expected) < 1e-4
     assert resumed.changed_settings == []
 
@@ -60,17 +61,25 @@ def test_a_weighting_sees_the_logged_gains_and_the_agreement_that_it_asks_for(ti
     trainer = dpo_trainer(tiny_neo, labelled_pairs(32), tmp_path, weighting=Watching(), decay=1.0)
     trainer.train()
     assert seen[-1].gains.tolist() == [logged(trainer, f"cgao/gain/{name}")[-1] for name in "abc"]
+    assert seen[-1].names == ["a", "b", "c"]
     assert seen[-1].agreement.any() == needs_agreement
     assert logged(trainer, "cgao/weight/a") == pytest.approx([2**k / (2**k + 2) for k in range(1, 5)])
 
 
 @pytest.mark.parametrize(
     ("weights", "message"),
-    [((1, 1, 1), r"shape \(2,\)"), ((1, -1), "at least 0"), ((0, 0), "not all 0"), ((np.nan, 1), "finite")],
+    [
+        ((1, 1, 1), r"shape \(2,\)"),
+        ((1, -1), "at least 0"),
+        ((0, 0), "not all 0"),
+        ((np.nan, 1), "finite"),
+        ({"0": 1}, "a list or an array"),
+        (None, "a list or an array"),
+    ],
 )
 def test_weights_that_are_none_are_refused(weights, message):
-    with pytest.raises(ValueError, match=f"The weights from Constant must .*{message}"):
-        negotiate(np.eye(2), [0, 0], weighting=constant(*weights))
+    with pytest.raises(ValueError, match=f"The weights from Constant, one for each of .* must .*{message}"):
+        negotiate(np.eye(2), [0, 0], weighting=constant(weights))
 
 
 def test_a_class_is_no_weighting(tmp_path):
@@ -140,7 +149,7 @@ def test_the_config_that_goes_to_the_hub_has_no_token_and_names_the_weighting(ti
     monkeypatch.setattr(HfApi, "upload_folder", upload)
     monkeypatch.setattr("transformers.trainer.upload_folder", lambda **options: upload(None, **options), raising=False)
     secrets = {"hub_token": "first secret", "model_init_kwargs": {"token": "second secret"}}
-    trainer = any_trainer("DPO", tiny_neo, tmp_path, weighting=constant(1, 1, 1), **secrets)
+    trainer = any_trainer("DPO", tiny_neo, tmp_path, weighting=constant([1, 1, 1]), **secrets)
     # Set afterwards, so that the trainer creates no repository.
     trainer.hub_model_id, trainer.push_in_progress = "someone/model", None
     trainer.args.push_to_hub, trainer.args.save_strategy, trainer.args.save_steps = True, "steps", 1
@@ -150,3 +159,12 @@ def test_the_config_that_goes_to_the_hub_has_no_token_and_names_the_weighting(ti
     assert token == "first secret"
     assert (saved.hub_token, saved.model_init_kwargs, saved.weighting) == (None, {}, "Constant")
     assert not [file for file in tmp_path.rglob("*.*") if b" secret" in file.read_bytes()]
+
+
+def test_an_override_that_would_never_run_is_refused(tiny_neo, tmp_path):
+    class Mine(trl_cgao.CGAODPOTrainer):
+        def _compute_loss(self, model, inputs, return_outputs):
+            return 2 * super()._compute_loss(model, inputs, return_outputs)
+
+    with pytest.raises(TypeError, match="Override `compute_loss` instead"):
+        Mine(tiny_neo, args=CGAODPOConfig(tmp_path), train_dataset=Dataset.from_list(labelled_pairs(8)))

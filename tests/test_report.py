@@ -82,6 +82,12 @@ def test_the_verdict_claims_only_what_the_intervals_show(gains, verdict):
     assert summary([measured("run", **gains)]) == [verdict]
 
 
+def test_a_gain_without_an_interval_is_shown_and_not_called_close():
+    result = measured("run", many=0.5, few=-0.7)
+    result.evaluation["pairs"]["stakeholders"]["few"]["gain"] = {"value": -0.7}
+    assert summary([result]) == ["Better off: many. Too few held-out prompts to judge: few (-0.70)."]
+
+
 def test_a_comparison_ranks_by_the_worst_off_and_only_like_with_like():
     fair, greedy = measured("fair", a=0.2, b=0.2), measured("greedy", a=0.9, b=0.1)
     assert summary([greedy, fair])[0].endswith(

@@ -76,6 +76,9 @@ def print_results(record: Mapping[str, Any], metrics: Mapping[str, float], outpu
     )
     if "options" in record:
         note += f" The weighting was `{record['options']['weighting']}`."
+        note += " It applies no weights, so they show how much each counted." * (
+            record["options"]["weighting"] == "pooled"
+        )
     caption = f"{note} The model and {REPORT_FILE} are in {output_dir}."
     print_table(list(shown), map(list, zip(*shown.values(), strict=True)), caption)
 

@@ -8,7 +8,7 @@ from accelerate.utils import send_to_device
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainingArguments
-from trl import SFTTrainer
+from trl import DPOTrainer, SFTTrainer
 
 # The name of `activation_checkpointing` in the installed transformers. It had the other before 5.23.
 CHECKPOINTING = (
@@ -37,6 +37,8 @@ class TrainerHooks(Trainer):
     exact_inputs: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, **trl_arguments: Any) -> None:
+        if isinstance(self, DPOTrainer) and type(self)._compute_loss is not DPOTrainer._compute_loss:
+            raise TypeError("Override `compute_loss` instead of `_compute_loss`, which `CGAODPOTrainer` never calls.")
         self._name, self._tag_names = self.method, self.tags
         self._paper: dict[str, str] = self.paper or self._paper
         super().__init__(**trl_arguments)

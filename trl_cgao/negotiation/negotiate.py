@@ -1,5 +1,6 @@
 """One round of negotiation: from agreement and gains to weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +61,7 @@ def negotiate(
     gains: ArrayLike,
     entitlements: ArrayLike | None = None,
     *,
+    names: Sequence[str] | None = None,
     previous_weights: ArrayLike | None = None,
     damped: bool = False,
     weighting: str | Weighting = NegotiationOptions.weighting,
@@ -79,6 +81,7 @@ def negotiate(
             which noise causes, are removed. A stakeholder whose own entry is not above 0 keeps its entitlement.
         gains: (n,) each stakeholder's gain so far over the reference policy.
         entitlements: (n,) the claims to gain, at any scale and equal by default. One with 0 is only monitored.
+        names: The stakeholders' names, for a weighting of your own. By default their indices.
         previous_weights: (n,) the last update's weights, which `worst_group` builds on. By default the entitlements.
         damped: Whether `lookahead` grows between opponents, as in DPO. Their weights would otherwise swing.
         weighting: `cgao`, `fixed`, `nash`, `worst_group` or a `Weighting` of your own.
@@ -134,10 +137,12 @@ def negotiate(
     powers, tension = bargain(ridged[np.ix_(active, active)], claims) if active.any() else (claims, 1.0)
     powers, lookahead = redistribute(entitlements, active, powers), lookahead * (max(1, tension) if damped else 1)
     scaled_gains = gains / (np.abs(gains[entitled]).mean() + gain_floor)
+    names = list(map(str, range(n)) if names is None else names)
     standing = Standing(
-        entitlements, gains, scaled_gains, agreement, active, shares, powers, previous, lookahead, options
+        names, entitlements, gains, scaled_gains, agreement, active, shares, powers, previous, lookahead, options
     )
-    weights = _proportions(f"The weights from {options.weighting_name}", options.weighting_rule.weights(standing), n)
+    chosen = options.weighting_rule.weights(standing)
+    weights = _proportions(f"The weights from {options.weighting_name}, one for each of {names},", chosen, n)
 
     payoffs = (scaled_gains + lookahead * ridged @ weights)[entitled]
     losses = log_loss(payoffs, entitlements[entitled]), log_loss(payoffs, powers[entitled])
@@ -159,6 +164,8 @@ def _clean_agreement(agreement: np.ndarray, entitled: np.ndarray) -> tuple[np.nd
 
 
 def _finite(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    if values is None or isinstance(values, dict):
+        raise ValueError(f"{name} must be a list or an array, got {values!r}.")
     array = np.array(values, dtype=float)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}.")

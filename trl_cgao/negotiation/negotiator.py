@@ -54,7 +54,7 @@ class Negotiator(ABC):
     damped: ClassVar[bool]
 
     def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions, state: State) -> None:
-        self.options = options
+        self.options, self.names = options, [stakeholder.name for stakeholder in stakeholders]
         self.entitlements = np.array([stakeholder.entitlement for stakeholder in stakeholders], dtype=float)
         self.min_gains = np.array([stakeholder.min_gain for stakeholder in stakeholders], dtype=float)
         sums = ["counts", "gains", "recent_counts", "recent_gains", "overstatement"]
@@ -141,6 +141,7 @@ class Negotiator(ABC):
             self.agreement * np.outer(playing, playing),
             self.recent_gains,
             self.entitlements,
+            names=self.names,
             previous_weights=self.state["previous_weights"],
             damped=self.damped,
             **self.options.negotiation_options(),

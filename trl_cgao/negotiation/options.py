@@ -60,7 +60,8 @@ class NegotiationOptions:
     def check_negotiation_options(self) -> None:
         if not isinstance(self.weighting, Weighting) and self.weighting not in list(WEIGHTINGS):
             raise ValueError(
-                f"`weighting` must be one of {list(WEIGHTINGS)} or an instance of `Weighting`, got {self.weighting!r}."
+                f"`weighting` must be one of {list(WEIGHTINGS)} or an instance of `Weighting`, such as `Mine()`, "
+                f"got {self.weighting!r}."
             )
         for name in (entry.name for entry in fields(NegotiationOptions) if entry.type is float):
             highest = 1 if name in _AT_MOST_ONE else math.inf

@@ -42,11 +42,14 @@ def verdict(result: Result) -> str:
             else "Every stakeholder gained."
         )
     won = [name for name, gain in gains.items() if sign_of(gain, len(gains)) > 0 and name not in lost]
-    if not (won or lost or unmeasured):
+    # Without an interval a gain may be large, so it is shown instead of being called close.
+    unjudged = [f"{name} ({gain.value:+.2f})" for name, gain in gains.items() if gain.low is None and name not in lost]
+    if not (won or lost or unjudged or unmeasured):
         return f"No stakeholder's {'accuracy' if on_accuracy else 'gain'} can be told from noise."
     titles = ("Below chance", "Above chance") if on_accuracy else ("Worse off", "Better off")
-    unclear = [name for name in gains if name not in won and name not in lost]
-    parts = zip((*titles, "Too close to call", "Not measured"), (lost, won, unclear, unmeasured), strict=True)
+    unclear = [name for name, gain in gains.items() if name not in won and name not in lost and gain.low is not None]
+    others = ("Too close to call", "Too few held-out prompts to judge", "Not measured")
+    parts = zip((*titles, *others), (lost, won, unclear, unjudged, unmeasured), strict=True)
     return " ".join(f"{title}: {_listed(names)}." for title, names in parts if names)
 
 

@@ -215,7 +215,7 @@ class BaseTrainer(TrainerHooks):
         return output
 
     def held_out_metrics(self) -> list[held_out.Metrics]:
-        """Each stakeholder's metrics from `held_out_batches`. One who had no opinion has none."""
+        """Each stakeholder's metrics from `held_out_batches`. They are empty for one without a label or score."""
         raise NotImplementedError
 
     # Saving

@@ -69,7 +69,10 @@ class SavedState:
         if arrays.keys() != expected.keys():
             raise InputError(f"{checkpoint} is not from a run of this trainer with these rewards.")
         if any(arrays[name].shape != expected[name].shape for name in _SHAPED_BY_THE_WEIGHTING & arrays.keys()):
-            raise InputError(f"{checkpoint} was trained with another `weighting`, and cannot be resumed with this one.")
+            raise InputError(
+                f"{checkpoint} was trained with another `weighting`, whose statistics this one cannot continue. In "
+                "DPO, both or neither must have `needs_agreement`. In PPO, both or neither must be `pooled`."
+            )
         return saved_names
 
     def load(self, checkpoint: str, rewards_changed: bool) -> None:

@@ -10,14 +10,15 @@ from numpy.typing import ArrayLike
 
 @dataclass(frozen=True)
 class Standing:
-    """Where the n stakeholders stand before an update. Arrays are (n,), in the order of `trainer.stakeholders`.
+    """Where the n stakeholders stand before an update. Arrays are (n,), in the order of `names`.
 
     Attributes:
+        names: The stakeholders' names.
         entitlements: Each one's claim to gain. They sum to 1, and a stakeholder with 0 is only monitored.
         gains: Each one's recent mean gain over the reference policy. It lags less than the logged `cgao/gain/<name>`.
         scaled_gains: `gains` over their mean size plus `gain_floor`, so that they are of the order of 1 in any run.
         agreement: (n, n) inner products of the stakeholders' gradients (DPO) or advantages (PPO and GRPO), scaled to a
-            mean diagonal of 1. An entry is negative where two conflict. A row is 0 where nothing was measured.
+            mean diagonal of 1. An entry is negative where two conflict. A row is 0 until it has been measured.
         has_signal: Who is entitled, has a measured direction, and has labels that do not look random.
         shares: Each one's Shapley share of what the next step can gain. They sum to 1.
         powers: Bargaining powers, of which allies split one between them. They sum to 1.
@@ -26,6 +27,7 @@ class Standing:
         options: The `NegotiationOptions`, such as `fairness_weight`.
     """
 
+    names: list[str]
     entitlements: np.ndarray
     gains: np.ndarray
     scaled_gains: np.ndarray

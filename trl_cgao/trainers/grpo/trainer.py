@@ -177,7 +177,15 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         self.reward_weights = torch.tensor(self.args.reward_weights)
 
     def make_rollout(self, rows: Rows) -> Batch:
-        """From this process's rows, one for each reply, to the batch that TRL's loss trains on."""
+        """Sample and score one rollout. Override this to change what is trained on.
+
+        Args:
+            rows: This process's rows of the data set, one for each reply.
+
+        Returns:
+            TRL's batch, with one row for each reply: `prompt_ids`, `prompt_mask`, `completion_ids`, `completion_mask`
+            and `advantages`. It also has the log-probabilities that the options call for, and `num_items_in_batch`.
+        """
         rollout = self.collect_rollout(rows)
         if self.args.is_pooled:
             return rollout.batch | {"advantages": rollout.batch["advantages"].float()}
@@ -222,7 +230,7 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         return Rollout(replies.batch, rewards, reference.means(keys), reference.centres, units, weights, group_size)
 
     def score(self, rows: Rows, completions: list, completion_ids: list, *loggers: Callable) -> np.ndarray:
-        """(replies, n) the raw rewards of all processes, with NaN for no opinion."""
+        """Call the reward functions. Returns all processes' (replies, stakeholders) scores, with NaN for no opinion."""
         arguments = reward_arguments(rows, completions, completion_ids, self.state, *loggers)
         own = call_rewards(self.stakeholder_names, self.reward_funcs, arguments, partial(profiling_context, self))
         rewards = np.concatenate(gather_object([own]))
@@ -233,7 +241,7 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
     def forward_replies(
         self, model: Any, with_entropy: bool, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **kwargs: Any
     ) -> Any:
-        """The pass behind all of TRL's log-probabilities: the fast one if it applies, and never moved by padding."""
+        """Run the model for TRL's log-probabilities, on the fast pass if it applies. Padding does not change them."""
         # Of prompts of one token whose replies are all masked, there would be nothing to pack.
         keep = all_but_last(attention_mask)
         if not self.uses_fast_forward or self._needs_trls_head or kwargs.keys() - {"fused_lm_head"} or not keep.any():
