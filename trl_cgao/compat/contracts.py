@@ -56,7 +56,8 @@ def broken_contracts(owner: str, thorough: bool) -> Iterator[str]:
         thorough: Whether to also see that its code still uses them. A library that wraps its methods hides that.
     """
     kind = resolve_name(owner)
-    used = set().union(*(_names_in(member) for base in kind.__mro__ for member in vars(base).values()))
+    members = [member for base in kind.__mro__ for member in vars(base).values()] if thorough else []
+    used = set().union(*map(_names_in, members))
     for name, pattern in CONTRACTS["names"][owner].items():
         if inspect.isfunction(member := getattr(kind, name, None)):
             parameters = " ".join(list(inspect.signature(member).parameters)[1:])

@@ -46,12 +46,6 @@ def load_adapter(model: PeftModel, name: str, adapter_name: str, **options: Any)
         raise RuntimeError(f"These weights of the adapter {name} are missing or unused: {misfits}")
 
 
-def t5_output_scale(model: PreTrainedModel) -> float:
-    """What T5 multiplies its last states by. Before transformers 5, that depended on whether its weights are tied."""
-    scales = getattr(model.config, "scale_decoder_outputs", model.config.tie_word_embeddings)
-    return model.model_dim**-0.5 if scales else 1.0
-
-
 def attention_implementation(model: PreTrainedModel) -> str:
     """The `attn_implementation` that `model` runs with, such as `"sdpa"`."""
     return model.config._attn_implementation

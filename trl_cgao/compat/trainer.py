@@ -35,6 +35,7 @@ class TrainerHooks(Trainer):
     paper: ClassVar[dict[str, str] | None] = None
     extra_columns: ClassVar[tuple[str, ...]] = ()
     exact_inputs: ClassVar[tuple[str, ...]] = ()
+    model_wrapped: nn.Module
 
     def __init__(self, **trl_arguments: Any) -> None:
         if isinstance(self, DPOTrainer) and type(self)._compute_loss is not DPOTrainer._compute_loss:
@@ -45,8 +46,10 @@ class TrainerHooks(Trainer):
 
     def add_metric(self, name: str, value: float, replace: bool = False) -> None:
         """TRL logs the mean of the values added since its last log. With `replace`, it logs the latest."""
-        metrics = self._metrics["train" if self.model.training else "eval"]
-        metrics[name] = [value] if replace else [*metrics[name], value]
+        values = self._metrics["train" if self.model.training else "eval"][name]
+        if replace:
+            values.clear()
+        values.append(value)
 
     def discard_training_metrics(self) -> None:
         self._metrics["train"].clear()
@@ -54,8 +57,7 @@ class TrainerHooks(Trainer):
     def allow_wrapping_for_ddp(self) -> None:
         """After an evaluation, accelerate would take the model for wrapped, and each process would train on its own."""
         uses_ddp = self.accelerator.num_processes > 1 and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
-        wrapped: nn.Module = vars(self)["model_wrapped"]
-        if uses_ddp and not any(isinstance(part, DistributedDataParallel) for part in wrapped.modules()):
+        if uses_ddp and not any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules()):
             self.model._is_accelerate_prepared = False
             self.model_wrapped = self.model
 

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, EncoderDecoderCache
 
-from ..compat.models import T5_CACHE_ARGUMENT, t5_output_scale
+from ..compat.models import T5_CACHE_ARGUMENT
 from .packing import Packing
 
 ENCODER_DECODER_TYPES = frozenset(["t5"])
@@ -72,4 +72,6 @@ def _encode(model: Any, prompts: list[Tensor], prompt_of: Tensor) -> tuple[Tenso
 
 def _decode(model: Any, ids: Tensor, encoded: Tensor, mask: Tensor, **caching: Any) -> Tensor:
     output = model.get_decoder()(input_ids=ids, encoder_hidden_states=encoded, encoder_attention_mask=mask, **caching)
-    return output.last_hidden_state.to(ids.device) * t5_output_scale(model)
+    return output.last_hidden_state.to(ids.device) * (
+        model.model_dim**-0.5 if model.config.scale_decoder_outputs else 1.0
+    )

@@ -28,7 +28,7 @@ def keep_starting_adapter(model: Any, may_be_trained: bool) -> None:
         may_be_trained: Whether the model came with its adapter, instead of getting a new one from the trainer.
     """
     adapter = copy.copy(model.peft_config.get("default"))
-    if "ref" in model.peft_config or adapter is None:
+    if "ref" in model.peft_config or adapter is None or not (may_be_trained or splits_base_weights(adapter)):
         return
     weights = {name: weight for name, weight in model.named_parameters() if "default" in name.split(".")}
     # LoRA adds the product of two matrices, of which one starts at 0.
@@ -36,7 +36,7 @@ def keep_starting_adapter(model: Any, may_be_trained: bool) -> None:
         weight.any() if re.search("lora_(B|embedding_A)", name) else not re.search("lora_(A|embedding_B)", name)
         for name, weight in weights.items()
     )
-    if not (changes_model and (may_be_trained or splits_base_weights(adapter))):
+    if not changes_model:
         return
     if isinstance(adapter, LoraConfig):
         adapter.init_lora_weights = True

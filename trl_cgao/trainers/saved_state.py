@@ -12,11 +12,10 @@ from safetensors.numpy import save_file
 
 from ..checks import InputError
 from ..names import clean_name
+from ..negotiation.running_mean import State
 from ..records import check_version
 
 logger = logging.getLogger(__name__)
-
-Arrays = dict[str, np.ndarray]
 
 STATE_FILE = "cgao_state.safetensors"
 STATE_VERSION = 3
@@ -31,9 +30,9 @@ _MEASURED_WITH_THE_REWARDS = ("reference/", "median/")
 
 
 class Stateful(Protocol):
-    def state_dict(self) -> Arrays: ...
+    def state_dict(self) -> State: ...
 
-    def load_state_dict(self, state: Arrays) -> None: ...
+    def load_state_dict(self, state: State) -> None: ...
 
 
 @dataclass
@@ -45,10 +44,10 @@ class SavedState:
 
     parts: dict[str, Stateful]
 
-    def arrays(self) -> Arrays:
+    def arrays(self) -> State:
         return {prefix + name: own for prefix, part in self.parts.items() for name, own in part.state_dict().items()}
 
-    def restore(self, arrays: Arrays, skip: tuple[str, ...] = ()) -> None:
+    def restore(self, arrays: State, skip: tuple[str, ...] = ()) -> None:
         for prefix, part in self.parts.items():
             if not prefix.startswith(skip):
                 part.load_state_dict({name: arrays[prefix + name] for name in part.state_dict()})
@@ -82,7 +81,7 @@ class SavedState:
         else:
             logger.warning("%s has no %s, so the stakeholders' statistics start afresh.", checkpoint, STATE_FILE)
 
-    def _read(self, checkpoint: str) -> tuple[Arrays, list[str]]:
+    def _read(self, checkpoint: str) -> tuple[State, list[str]]:
         """The arrays as this version names them, and the stakeholders' names."""
         with safe_open(file := Path(checkpoint, STATE_FILE), "numpy") as saved:
             version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])

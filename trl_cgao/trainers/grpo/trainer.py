@@ -261,9 +261,12 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
 
     def held_out_metrics(self) -> list[Metrics]:
         keys, rewards = (np.concatenate(part) for part in zip(*self.held_out_batches, strict=True))
-        reference, prompts = self.references["eval"], np.unique(keys).tolist()
-        means = np.ma.stack([np.ma.masked_invalid(rewards[keys == key]).mean(axis=0) for key in prompts])
-        gains = np.ma.masked_invalid(means - reference.means(prompts)) / reference.units(keys.tolist(), rewards)
+        reference, (prompts, counts) = self.references["eval"], np.unique(keys, return_counts=True)
+        by_prompt = np.split(rewards[keys.argsort(kind="stable")], counts.cumsum()[:-1])
+        means = np.ma.stack([np.ma.masked_invalid(own).mean(axis=0) for own in by_prompt])
+        gains = np.ma.masked_invalid(means - reference.means(prompts.tolist())) / reference.units(
+            keys.tolist(), rewards
+        )
         return [gain_metrics(own.compressed(), np.arange(own.count())) if own.count() else {} for own in gains.T]
 
     @property
