@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -43,7 +44,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         shallow = offline.save_model(Path(scratch, "shallow"), options.size, layers=2)
         for check in [parity.errors, *[parity.kernel_errors, parity.host_waits] * torch.cuda.is_available()]:
-            print(harness.describe(harness.in_fresh_process(partial(check, shallow))), flush=True)
+            # One failure must not hide the other figures.
+            try:
+                print(harness.describe(harness.in_fresh_process(partial(check, shallow))), flush=True)
+            except Exception:
+                traceback.print_exc()
+                failed = True
         model, data = offline.save_model(Path(scratch, "model"), options.size), offline.save_data(Path(scratch), 600)
         for job, flags in _JOBS.items():
             script, *arguments = f"{job} {flags} {_SHORT[job.split()[0]] * (options.size == 'tiny')}".split()
