@@ -11,9 +11,9 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 
 from trl_cgao import Stakeholder, negotiate
-from trl_cgao.negotiation.negotiator import GradientNegotiator, Measurement
+from trl_cgao.negotiation.negotiator import GradientNegotiator, Measurement, RewardNegotiator
 from trl_cgao.negotiation.options import NegotiationOptions
-from trl_cgao.negotiation.powers import bargain
+from trl_cgao.negotiation.powers import bargaining_powers
 from trl_cgao.negotiation.step_game import StepGame
 from trl_cgao.negotiation.weightings import WEIGHTINGS
 
@@ -25,14 +25,15 @@ AGREEMENT, GAINS = DIRECTIONS @ DIRECTIONS.T, np.array([0.3, 0.25, -0.05])
 def bandit_gains(rewards, steps=60, **options):
     """Train a softmax policy on (stakeholders, prompts, arms) rewards by natural gradient, and return the gains."""
     rewards = (rewards - rewards.mean(2, keepdims=True)) / np.sqrt(rewards.var(2).mean(1))[:, None, None]
-    logits, weights = np.zeros(rewards.shape[1:]), None
+    logits, earlier = np.zeros(rewards.shape[1:]), {}
     for _ in range(steps):
         policy = softmax(logits, axis=1)
         expected = (policy * rewards).sum(2, keepdims=True)
         advantages = rewards - expected
         agreement = np.einsum("ipa,jpa,pa->ij", advantages, advantages, policy) / len(policy)
-        weights = negotiate(agreement, expected.mean((1, 2)), previous_weights=weights, **options).weights
-        logits += 0.03 * np.tensordot(weights, advantages, 1)
+        outcome = negotiate(agreement, expected.mean((1, 2)), **earlier, **options)
+        earlier = {"previous_weights": outcome.weights, "debts": outcome.debts}
+        logits += 0.03 * np.tensordot(outcome.weights, advantages, 1)
     return (softmax(logits, axis=1) * rewards).sum(2).mean(1)
 
 
@@ -62,29 +63,74 @@ def test_a_higher_entitlement_brings_a_higher_gain(weighting):
     assert (np.diff(gains) > 0.01).all()
 
 
-@pytest.mark.parametrize(
-    ("option", "loss"), [("fairness_weight", "fairness_loss"), ("consensus_weight", "consensus_loss")]
-)
-def test_each_loss_moves_the_weights_towards_the_worst_off(option, loss):
+@pytest.mark.parametrize("option", ["fairness_weight", "consensus_weight"])
+def test_each_loss_moves_the_weights_towards_the_worst_off(option):
     off = {"fairness_weight": 0, "consensus_weight": 0}
     without, with_it = negotiate(AGREEMENT, GAINS, **off), negotiate(AGREEMENT, GAINS, **off | {option: 1})
     assert_allclose(without.weights, without.shares)
     assert with_it.weights[2] > without.weights[2] + 0.1
-    assert getattr(with_it, loss) < getattr(without, loss)
 
 
-def test_weights_minimise_the_documented_objective():
-    w, eta, delta, gamma = np.array([0.5, 0.3, 0.2]), 0.7, 2.0, 3.0
-    outcome = negotiate(AGREEMENT, GAINS, w, lookahead=eta, fairness_weight=delta, consensus_weight=gamma)
-    scaled, s = AGREEMENT / np.diag(AGREEMENT).mean() + 0.02 * np.eye(3), outcome.shares
+def test_the_logged_losses_are_log_losses_by_entitlement_and_by_power():
+    gains, w = np.array([0.3, 0.2, 0.1]), np.array([0.5, 0.3, 0.2])
+    outcome = negotiate(AGREEMENT, gains, w)
+    assert outcome.fairness_loss == pytest.approx(-w @ np.log(gains / 0.25))
+    assert outcome.consensus_loss == pytest.approx(-outcome.powers @ np.log(gains / 0.25))
 
-    def objective(c):
-        p = GAINS / (np.abs(GAINS).mean() + 0.05) + eta * scaled @ c
-        log = [np.log(x) if x > 0.25 else np.log(0.25) + 4 * (x - 0.25) - 8 * (x - 0.25) ** 2 for x in p]
-        return eta / 2 * (c - s) @ scaled @ (c - s) - delta * w @ log - gamma * outcome.powers @ log
 
-    best = minimize(objective, s, method="SLSQP", bounds=[(0.1 * share, None) for share in s], tol=1e-14).x
-    assert_allclose(outcome.weights, best / best.sum(), atol=1e-5)
+def test_the_weights_settle_where_the_two_losses_are_lowest():
+    outcome, learnable = negotiate(AGREEMENT, np.zeros(3)), np.array([1, 0.5, 0.2])
+    options = {"fairness_weight": 2e4, "consensus_weight": 3e4, "entitlements": [0.5, 0.3, 0.2]}
+    gains = np.zeros(3)
+    for _ in range(2000):
+        gains += 0.05 * (learnable * outcome.weights - gains)
+        outcome = negotiate(AGREEMENT, gains, debts=outcome.debts, **options)
+    # A weight is its claim over its gain, up to a common factor.
+    claims = 2 * np.array(options["entitlements"]) + 3 * outcome.powers
+    assert_allclose(outcome.weights * gains / claims, np.mean(outcome.weights * gains / claims), rtol=0.01)
+
+
+def gains_of_opponents(seed, cosine, lengths, steps=300, noise=0.0):
+    """Two stakeholders' true gains after each step along their weighted gradients, measured with `noise` per sample."""
+    rng, names = np.random.default_rng(seed), [Stakeholder("a"), Stakeholder("b")]
+    directions = np.array([[1, 0], [cosine, (1 - cosine**2) ** 0.5]]) * np.array(lengths)[:, None]
+    negotiator, position, path = GradientNegotiator(names, NegotiationOptions(gain_floor=0.02), 2), np.zeros(2), []
+    for _ in range(steps):
+        samples = directions @ position + noise * rng.normal(size=(16, 2))
+        negotiator.update(Measurement(np.full(2, 16), samples.sum(0), (samples**2).sum(0), 16 * directions))
+        position += 0.02 * negotiator.weights @ directions
+        path.append(directions @ position)
+    return np.array(path)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_early_loss_is_repaid_between_near_opposites_and_does_not_come_back(seed):
+    path = gains_of_opponents(seed, -0.9, [1, 0.4], noise=0.1)
+    assert path[:20, 1].min() < -0.005
+    assert path[150:].min() > 0.01
+    # The two normalised gains end about equal.
+    assert 0.5 < path[-1, 1] / 0.4 / path[-1, 0] < 2
+
+
+def test_the_gains_do_not_swing():
+    assert (np.diff(gains_of_opponents(0, -0.9, [1, 0.4])[150:], axis=0) > 0).all()
+
+
+def test_gains_that_are_only_noise_move_no_weight():
+    moved = 0
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        negotiator = RewardNegotiator([Stakeholder(name) for name in "abc"], NegotiationOptions())
+        for samples in rng.normal(size=(25, 3, 16)):
+            negotiator.update(Measurement(np.full(3, 16), samples.sum(1), (samples**2).sum(1), np.eye(3)))
+        moved += np.ptp(negotiator.mean_weights) > 1e-9
+    assert moved <= 3
+
+
+def test_larger_errors_make_the_weights_react_less():
+    weights = [negotiate(np.eye(2), [0.2, 0.1], gain_errors=[error] * 2).weights[1] for error in (0, 0.02, 10)]
+    assert weights[0] > weights[1] + 0.1 > weights[2] + 0.2
+    assert weights[2] == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -92,17 +138,10 @@ def test_bargaining_with_the_powers_makes_the_worst_share_as_large_as_it_can_be(
     rng = np.random.default_rng(seed)
     directions, w = rng.normal(size=(5, 8)) * rng.uniform(0.2, 2, (5, 1)), rng.dirichlet(np.full(5, 9))
     units = directions / np.linalg.norm(directions, axis=1, keepdims=True) / w[:, None]
-    powers, start = bargain(directions @ directions.T, w).powers, np.linalg.pinv(directions).sum(axis=1)
+    powers, start = bargaining_powers(1e6 * directions @ directions.T, w), np.linalg.pinv(directions).sum(axis=1)
     nash = minimize(lambda d: d @ d / 2 - powers @ np.log(np.maximum(directions @ d, 1e-9)), start, tol=1e-12).x
     shortest = minimize(lambda d: d @ d, start, constraints={"type": "ineq", "fun": lambda d: units @ d - 1}, tol=1e-12)
     assert (units @ nash).min() / np.linalg.norm(nash) == pytest.approx(shortest.fun**-0.5, rel=1e-3)
-
-
-def test_tension_is_one_among_independent_stakeholders_and_grows_between_opponents():
-    assert bargain(np.diag([1.0, 4, 9]), np.array([0.5, 0.3, 0.2])).tension == pytest.approx(1)
-    assert bargain(np.array([[1, -0.9], [-0.9, 1]]), np.full(2, 0.5)).tension == pytest.approx(10)
-    weights = [negotiate([[1, -0.9], [-0.9, 1]], [0.1, -0.1], damped=damped).weights[1] for damped in (True, False)]
-    assert 0.5 < weights[0] < weights[1]
 
 
 def test_allies_split_one_power():
@@ -110,19 +149,20 @@ def test_allies_split_one_power():
 
 
 def test_an_easy_stakeholder_is_not_held_down_to_the_gain_of_a_hard_one():
-    gains, learnable = np.zeros(2), np.array([1, 0.3])
+    gains, learnable, debts = np.zeros(2), np.array([1, 0.3]), None
     for _ in range(100):
-        gains += 0.05 * learnable**2 * negotiate(np.eye(2), gains).weights
+        outcome = negotiate(np.eye(2), gains, debts=debts)
+        gains, debts = gains + 0.05 * learnable**2 * outcome.weights, outcome.debts
     easy, hard = gains / learnable
     # Equal gains would leave the easy one with 0.3 times the other's share.
-    assert 1 < easy / hard < 1.6
+    assert easy / hard == pytest.approx(1, abs=0.2)
 
 
 def test_noise_in_the_gradients_does_not_cost_a_loser_its_claim():
     negotiator = GradientNegotiator([Stakeholder("winner"), Stakeholder("loser")], NegotiationOptions(), 64)
     rng = np.random.default_rng(0)
     for _ in range(40):
-        negotiator.update(Measurement(np.full(2, 8), np.array([0.8, -0.8]), rng.normal(size=(2, 64))))
+        negotiator.update(Measurement(np.full(2, 8), np.array([0.8, -0.8]), np.full(2, 0.1), rng.normal(size=(2, 64))))
     assert negotiator.mean_weights[1] > 0.8
 
 
@@ -166,12 +206,6 @@ def test_without_a_signal_a_stakeholder_keeps_its_entitlement(weighting):
     assert_allclose(negotiate(np.zeros((3, 3)), np.zeros(3), [2, 1, 1], weighting=weighting).weights, [0.5, 0.25, 0.25])
     silent = np.pad(AGREEMENT, (0, 1))
     assert negotiate(silent, [*GAINS, 0], [1, 1, 1, 2], weighting=weighting).weights[3] == pytest.approx(0.4)
-
-
-def test_a_fading_signal_leads_smoothly_to_the_entitlement():
-    weights = [negotiate(np.diag([1, 1, signal]), [0.3, 0.3, 0]).weights[2] for signal in (-1e-4, 1e-4, 0.1)]
-    assert weights[:2] == pytest.approx([1 / 3, 1 / 3], abs=0.01)
-    assert weights[2] > 0.7
 
 
 @every_weighting
@@ -231,7 +265,8 @@ def test_any_input_gives_proper_weights(weighting, n, data):
         ({"entitlements": [0, 0, 0]}, "not all 0"),
         ({"weighting": "fair"}, "`weighting` must be one of"),
         ({"voting_weight": 2}, "`voting_weight` .* at most 1"),
-        ({"lookahead": 0}, "`lookahead` .* above 0"),
+        ({"gain_floor": 0}, "`gain_floor` .* above 0"),
+        ({"debts": [0, 0]}, r"`debts` must have shape \(3,\)"),
         ({"fairnes_weight": 1}, "fairnes_weight"),
     ],
 )

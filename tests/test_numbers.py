@@ -177,7 +177,7 @@ def test_one_failure_of_a_nearly_constant_reward_is_no_huge_loss():
     rewards[0, 0] = 0
     keys, reference = np.repeat(np.arange(16), 4).tolist(), ReferenceRewards(1)
     reference.add(keys, baseline.reshape(-1, 1))
-    counts, gains, directions, *_ = reference.measure(keys, rewards.reshape(-1, 1), 4, np.zeros(1))
+    counts, gains, _, directions, *_ = reference.measure(keys, rewards.reshape(-1, 1), 4, np.zeros(1))
     # It counts for 10 standard deviations, among 64 replies.
     assert gains / counts == pytest.approx([-10 / 64], abs=1e-3)
     assert np.abs(directions).max() < 10

@@ -90,6 +90,8 @@ def test_scaling_or_shifting_a_reward_changes_nothing(tiny_neo, tmp_path, method
     runs = []
     for reward in (lower, mix((factor, lower), offset=offset)):
         stakeholders = [Stakeholder("a", reward=reward), Stakeholder("b", reward=mix((-1, lower), (1, upper)))]
+        # With an ally, the agreement moves the weights even in so short a run.
+        stakeholders.append(Stakeholder("ally", reward=upper))
         trainer = online_trainer(method, tiny_neo, tmp_path, stakeholders=stakeholders, **options)
         runs.append((update_of(trainer), logged(trainer, "cgao/weight/a"), logged(trainer, "cgao/gain/a")))
     assert relative_error(runs[1][0], runs[0][0]) < 1e-3
@@ -137,7 +139,7 @@ def test_gains_are_against_the_reference_on_the_same_prompt():
     keys, rewards = [1, 1, 2, 2], np.array([[2, 5, 1], [4, 5, np.nan], [103, 5, 7], [103, 9, 7]])
     reference.find_missing_scales(keys, rewards)
     assert reference.scales[:2] == pytest.approx([2**0.5, 2])
-    counts, gains, directions, *_ = reference.measure(keys, rewards, group_size=2, earlier=np.zeros(3))
+    counts, gains, _, directions, *_ = reference.measure(keys, rewards, group_size=2, earlier=np.zeros(3))
     assert counts.tolist() == [4, 4, 1]
     assert (gains / counts)[:2] == pytest.approx([2 / 2**0.5, 0.5])
     np.testing.assert_allclose(directions, [[-(0.5**0.5), 0.5**0.5, 0, 0], [0, 0, -1, 1], [0, 0, 0, 0]], atol=1e-12)

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from trl_cgao import write_report
 from trl_cgao.rewards.heads import Heads
 
-RENAMED = {"clues": "signal_statistics", "debts": "shortfall_integrals", "tastes": "meter/preference_directions"}
+RENAMED = {"clues": "signal_statistics", "debts": "min_gain_debts", "tastes": "meter/preference_directions"}
 
 
 @pytest.mark.parametrize(

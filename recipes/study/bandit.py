@@ -12,7 +12,7 @@ from tastes import FEATURES, Tastes
 
 from trl_cgao.evaluation import bootstrap
 from trl_cgao.evaluation.replies import reward_fairness
-from trl_cgao.negotiation.powers import bargain
+from trl_cgao.negotiation.powers import bargaining_powers
 from trl_cgao.records import Record
 
 KL_BUDGET = 0.3
@@ -108,7 +108,8 @@ class Bandit(Choices, Contest):
     def rivals(self, tuned: dict[str, dict]) -> dict[str, Record]:
         """With `hindsight`: the best fixed weights for this very run, sought around the optimum without noise."""
         directions, weights = self.tastes.directions[self.sound], np.zeros(self.tastes.n)
-        powers, _ = bargain(directions @ directions.T + 1e-3 * np.eye(len(directions)), np.ones(len(directions)))
+        # The agreement is scaled up so that the ridge in it, which is there for noise, hardly counts.
+        powers = bargaining_powers(20 * directions @ directions.T, np.ones(len(directions)))
         weights[self.sound] = powers / np.linalg.norm(directions, axis=1) + 0.01 / len(directions)
         best = self.measure(self.search(self.train, weights / weights.sum(), _TRIALS_IN_HINDSIGHT))
         rivals = super().rivals(tuned)

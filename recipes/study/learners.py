@@ -49,7 +49,8 @@ def dpo(
             predicted = votes * (directions @ np.broadcast_to(preferred, ascents.shape).T)
             preferred = preferred + votes.T @ directions
             statistics = sum_statistics(np.stack([gains, predicted], axis=2))
-            weighting.update(Measurement((~np.isnan(labels)).sum(axis=0), gains.sum(axis=0), ascents, statistics))
+            counts, squares = (~np.isnan(labels)).sum(axis=0), (gains**2).sum(axis=0)
+            weighting.update(Measurement(counts, gains.sum(axis=0), squares, ascents, statistics))
     return parameters
 
 

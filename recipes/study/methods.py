@@ -1,7 +1,7 @@
 """CGAO, its rivals and its variants, each as the options of a trainer."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields, replace
+from dataclasses import fields
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -9,9 +9,8 @@ from unittest.mock import patch
 import numpy as np
 
 from trl_cgao import CGAODPOConfig, Stakeholder
-from trl_cgao.negotiation import objective
+from trl_cgao.negotiation import controller
 from trl_cgao.negotiation.negotiator import GradientNegotiator, Negotiator, RewardNegotiator
-from trl_cgao.negotiation.objective import Objective
 from trl_cgao.negotiation.options import NegotiationOptions
 
 # Every rival that has something to tune gets this many tries in each setting. CGAO keeps its defaults.
@@ -23,21 +22,13 @@ GRIDS = {
 ABLATIONS = {
     "without Shapley": {},
     "without coalitions": {},
-    "with voting": {"voting_weight": 0.5},
     "without fairness": {"fairness_weight": 0},
     "without consensus": {"consensus_weight": 0},
+    "without debts": {},
     "Shapley alone": {"fairness_weight": 0, "consensus_weight": 0},
 }
-ALTERNATIVES = {
-    "losses scaled by Shapley shares": {},
-    "shortfalls carried over": {},
-    "gains on long averages": {},
-    "lookahead 1": {"lookahead": 1},
-}
-_CARRY = 2
 
 _negotiate = import_module("trl_cgao.negotiation.negotiate")
-_decide = Negotiator._negotiate
 
 
 def negotiator(learner: str, n: int, width: int, **options: Any) -> Negotiator:
@@ -54,9 +45,7 @@ def altered(variant: str) -> AbstractContextManager:
     patches = {
         "without Shapley": patch.object(_negotiate, "divide", lambda game, *_: np.ones(game.n)),
         "without coalitions": patch.multiple(_negotiate, form_coalitions=_everyone, divide=_sampled_beyond_ten),
-        "losses scaled by Shapley shares": patch.object(objective, "Objective", _scaled_by_shares),
-        "shortfalls carried over": patch.object(Negotiator, "_negotiate", _repay_shortfalls),
-        "gains on long averages": patch.object(Negotiator, "recent_gains", Negotiator.gains),
+        "without debts": patch.object(controller, "_INTEGRAL_RATE", 0),
     }
     return patches.get(variant, nullcontext())
 
@@ -67,15 +56,3 @@ def _everyone(game: Any) -> list[tuple[int, ...]]:
 
 def _sampled_beyond_ten(game: Any, _: Any, rule: Any) -> np.ndarray:
     return rule(game, samples=None if game.n <= 10 else 64)
-
-
-def _scaled_by_shares(*arguments: Any) -> Objective:
-    plain = Objective(*arguments)
-    return replace(plain, claims=plain.claims * plain.shares * len(plain.shares))
-
-
-def _repay_shortfalls(self: Negotiator) -> None:
-    """Whoever has so far had less weight than it now deserves gets some of the difference on top."""
-    _decide(self)
-    weights = np.maximum(self.weights + _CARRY * (self.weights - self.mean_weights), 0.01 * self.weights)
-    self.weights = weights / weights.sum()

@@ -1,6 +1,6 @@
 """The options that say which data to evaluate on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from datasets import Dataset
@@ -8,7 +8,8 @@ from datasets import Dataset
 from ..checks import check_range
 from ..data.load import as_table, read_preferences
 from ..data.prompts import holds_pairs, read_prompts
-from ..data.splits import prompt_lot
+from ..data.splits import split_by_prompt, split_pairs
+from .data_options import UNSPLIT
 from .reward_options import RewardOptions
 
 
@@ -24,7 +25,12 @@ class HeldOutOptions(RewardOptions):
         check_range("test_fraction", self.test_fraction, highest=1, above=True)
         pairs = all(holds_pairs(**options) for options, _ in self._sources(read_preferences))
         reader = partial(read_preferences if pairs else read_prompts, group_column=self.group_column)
-        rows = [row for row in self._read(reader, style)[0] if prompt_lot(row, self.split_seed) < self.test_fraction]
-        if not rows:
+        parts = {name: rows for name, rows in self._read(reader, style)[0].items() if name in (UNSPLIT, "test")}
+        rows = parts[UNSPLIT] + parts["test"]
+        dataset = self._as_dataset(rows) if pairs else as_table(rows)
+        if self.test_fraction == 1:
+            return dataset
+        only_test = replace(self, validation_fraction=0)
+        if "test" not in (splits := only_test._split(dataset, parts, split_pairs if pairs else split_by_prompt)):
             raise ValueError("The data has no held-out prompt: each is outside the test split.")
-        return self._as_dataset(rows) if pairs else as_table(rows)
+        return splits["test"]

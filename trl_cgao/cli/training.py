@@ -12,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 import trl_cgao
 
 from ..data.seen_prompts import SeenPrompts, without_prompts
+from ..data.splits import warn_of_too_few
 from ..evaluation.replies import sample_beside_reference
 from ..report import Result, summary
 from ..stakeholder import Stakeholder
@@ -77,6 +78,8 @@ class Training:
             listed = data.listed_stakeholders()
             self.splits, self._dropped = data.load_pairs(args.style)
             self.stakeholders = find_stakeholders(listed, self.splits["train"], self.splits)
+            for name in sorted(self.splits.keys() - {"train"}):
+                warn_of_too_few(self.splits[name], [own.name for own in self.stakeholders], f"the {name} split")
 
     def settings(self) -> str:
         """Return the hash that recognises the same command later. Call it before `trainer`, which changes `args`."""
@@ -106,7 +109,8 @@ class Training:
         return trainer
 
     def run(self, trainer: Any) -> None:
-        metrics = train_and_test(trainer, held_out(self.splits, "test", trainer.seen_prompts.all))
+        seen = trainer.seen_prompts.all | prompts_in(self.splits["train"])
+        metrics = train_and_test(trainer, held_out(self.splits, "test", seen))
         if trainer.is_world_process_zero():
             print_results(record := trainer.record(), metrics, trainer.args.output_dir)
             print_lines(*summary([Result("", record)]))
@@ -128,7 +132,8 @@ def build_trainer(
     args.resume_from_checkpoint = checkpoint
     if args.style is None and not data.sets_style():
         args.style = default_style(checkpoint or name, **model.loading_kwargs(args))
-    validation = held_out(splits, "validation", SeenPrompts.of([name, checkpoint or ""]).trained)
+    trained = SeenPrompts.of([name, checkpoint or ""]).trained | prompts_in(splits["train"])
+    validation = held_out(splits, "validation", trained)
     trainer = model.build_trainer(partial(make, train_dataset=splits["train"], eval_dataset=validation), args)
     # People choose between runs by their validation figures.
     trainer.seen_prompts.validated |= prompts_in(validation)
@@ -142,13 +147,15 @@ def build_trainer(
 def held_out(splits: Splits, name: str, seen: set[int]) -> Dataset | None:
     """Return the split `name` without the prompts in `seen`, or None if no row is left.
 
-    An earlier stage or checkpoint may have split the data differently, and so have trained on some of these prompts.
+    An earlier stage or checkpoint may have split the data differently, and a source's own splits may overlap.
     """
     if name not in splits:
         return None
     unseen = without_prompts(splits[name], seen)
     if left_out := len(splits[name]) - len(unseen):
-        logger.warning("Left out of the %s split: %d rows whose prompts the model has seen.", name, left_out)
+        logger.warning(
+            "Left out of the %s split: %d rows whose prompts the model has seen or is trained on.", name, left_out
+        )
     return unseen if len(unseen) else None
 
 

@@ -40,13 +40,22 @@ def data_files(path: Path, split: str) -> list[Path]:
     stems = Counter(name_without_gz(file).stem for file in own)
     if copies := [stem for stem, count in stems.items() if count > 1]:
         raise ValueError(f"{path} holds {copies[0]!r} in several formats. Keep one, or its rows would count twice.")
-    if split == "train" and (held_out := [file.name for file in files if file not in own]):
+    # A folder with all three splits is meant to be read one split at a time.
+    if split == "train" and len(splits_in(path)) < 3 and (held_out := [file.name for file in files if file not in own]):
         logger.warning("%s: left out %s, which are named as test or validation data.", path, held_out)
     selected += own
     if not selected:
         held = sorted(entry.name for entry in path.iterdir())
         raise ValueError(f"{path} holds no data file for the split {split!r}. It holds {held}.")
     return selected
+
+
+def splits_in(path: Path) -> set[str]:
+    """The splits that the names of a folder's own data files give."""
+    files = (
+        [entry for entry in path.iterdir() if _may_hold_data(entry) and is_data_file(entry)] if path.is_dir() else []
+    )
+    return set(map(_split_of, files))
 
 
 def _may_hold_data(entry: Path) -> bool:

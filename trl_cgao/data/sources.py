@@ -15,7 +15,7 @@ from ..names import folded
 from .arrow import BATCH_SIZE, arrow_records
 from .columns import Columns
 from .files import is_data_file, read_records
-from .folders import data_files
+from .folders import data_files, splits_in
 from .published import HUB_SOURCES, PUBLISHED_COLUMNS, flatten_webgpt, hh_stakeholder, known_parts, published_columns
 from .reading import Table
 from .rows import Records
@@ -61,6 +61,13 @@ def tables(
         )
 
 
+def has_own_splits(source: str | os.PathLike, data_root: str | os.PathLike | None = None) -> bool:
+    """Whether `source` is a folder or a data set on the hub that comes with validation and test splits."""
+    paths, on_hub = _locate(os.fspath(source), data_root)
+    splits = [*map(splits_in, paths), *(datasets.load_dataset(**arguments) for arguments in on_hub)]
+    return all({"train", "validation", "test"} <= set(own) for own in splits)
+
+
 def read_each(records: Records, read: Callable[[Any], Any]) -> Iterator[Any]:
     """Apply `read` to each record, and add the record's place to any error message."""
     for place, record in records:
@@ -74,28 +81,30 @@ def _find_records(
     source: str, split: str, data_root: str | os.PathLike | None, wanted: set[str], sheet: str | None
 ) -> Iterator[tuple[str, str, Records]]:
     """Each table's name, the name of its folder, and its records."""
-    root, parts = Path(data_root or "").expanduser(), known_parts(source)
-    path = root / Path(source).expanduser()
-    if parts and data_root is not None:
-        paths = [root / part for part in parts]
-    elif path.exists():
-        paths = [path]
-    else:
-        on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not (
-            data_root or path.parent.exists() or is_data_file(path)
-        )
-        if not (parts or on_hub):
-            raise FileNotFoundError(f"{path} is no file or folder, and not one of the known names {list(HUB_SOURCES)}.")
-        for arguments in [HUB_SOURCES[part] for part in parts] or [{"path": source}]:
-            table = datasets.load_dataset(**arguments, split=split)
-            records = arrow_records(table.data.schema, table.with_format("arrow").iter(BATCH_SIZE), wanted)
-            yield source, arguments.get("data_dir", ""), ((f"{source}, {place}", row) for place, row in records)
-        return
+    paths, on_hub = _locate(source, data_root)
+    for arguments in on_hub:
+        table = datasets.load_dataset(**arguments, split=split)
+        records = arrow_records(table.data.schema, table.with_format("arrow").iter(BATCH_SIZE), wanted)
+        yield source, arguments.get("data_dir", ""), ((f"{source}, {place}", row) for place, row in records)
     for file in [file for path in paths for file in data_files(path, split)]:
         if not file.exists():
             raise FileNotFoundError(f"{file} is no file or folder.")
         records = ((place, flatten_webgpt(record)) for place, record in read_records(file, wanted, sheet))
         yield str(file), file.absolute().parent.name, records
+
+
+def _locate(source: str, data_root: str | os.PathLike | None) -> tuple[list[Path], list[dict[str, Any]]]:
+    """The parts of `source`: paths on disk, or else the arguments that load them from the hub."""
+    root, parts = Path(data_root or "").expanduser(), known_parts(source)
+    path = root / Path(source).expanduser()
+    if parts and data_root is not None:
+        return [root / part for part in parts], []
+    if path.exists():
+        return [path], []
+    on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not (data_root or path.parent.exists() or is_data_file(path))
+    if not (parts or on_hub):
+        raise FileNotFoundError(f"{path} is no file or folder, and not one of the known names {list(HUB_SOURCES)}.")
+    return [], [HUB_SOURCES[part] for part in parts] or [{"path": source}]
 
 
 def _without_columns(records: Records, columns: Collection[str]) -> Records:

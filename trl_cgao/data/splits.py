@@ -2,14 +2,23 @@
 
 import hashlib
 import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
 
 import datasets
 import numpy as np
 
-from .rows import Row, separate_prompt
+from ..intervals import FEWEST_PROMPTS
+from .rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, Row, labels_of, separate_prompt
 from .styles import restyle
 
+logger = logging.getLogger(__name__)
+
 _HASH_RANGE = 2**48
+_TEST, _VALIDATION, _TRAIN = range(3)
+# A held-out split gets this many prompts of each stakeholder, unless that is more than such a part of them all.
+_ENOUGH_PROMPTS, _LARGEST_PART = 20, 0.2
 
 
 def split_by_prompt(
@@ -42,13 +51,60 @@ def split_by_prompt(
     print(split_by_prompt(dataset, validation=0.1, test=0.1).num_rows)  # about 800, 100 and 100
     ```
     """
+    return _select(dataset, _parts(np.array(prompt_hashes(dataset, seed)), validation, test))
+
+
+def split_pairs(pairs: datasets.Dataset, validation: float, test: float, seed: int = 0) -> datasets.DatasetDict:
+    """Split as `split_by_prompt` does, and then hold out more prompts of each stakeholder that has too few."""
+    hashes = np.array(prompt_hashes(pairs, seed))
+    prompts = np.unique(hashes)
+    parts = _parts(prompts, validation, test)
+    by_stakeholder = [np.searchsorted(prompts, sorted(own)) for own in _prompts_by_stakeholder(pairs, hashes).values()]
+    # The two splits grow from opposite ends, so that the test split does not depend on the size of the other.
+    for part, fraction, order in [(_TEST, test, -1), (_VALIDATION, validation, 1)]:
+        for own in sorted(by_stakeholder, key=list) if fraction else []:
+            missing = min(_ENOUGH_PROMPTS, int(_LARGEST_PART * len(own))) - (parts[own] == part).sum()
+            parts[own[parts[own] > part][::order][: max(0, missing)]] = part
+    return _select(pairs, parts[np.searchsorted(prompts, hashes)])
+
+
+def warn_of_too_few(pairs: datasets.Dataset, names: list[str], where: str) -> None:
+    """Name the stakeholders whose prompts in some held-out `pairs` are too few for an interval."""
+    prompts = _prompts_by_stakeholder(pairs, np.array(prompt_hashes(pairs)))
+    counts = {name: len(prompts[name] or prompts[DEFAULT_STAKEHOLDER]) for name in names}
+    if few := [f"{name} ({count})" for name, count in counts.items() if count < FEWEST_PROMPTS]:
+        logger.warning(
+            "Too few prompts in %s to tell a gain from noise: %s. A stakeholder needs %d there, so add data.",
+            *(where, ", ".join(few), FEWEST_PROMPTS),
+        )
+
+
+def label_rows(pairs: datasets.Dataset) -> Iterator[Row]:
+    """Each row with only its `LABEL_COLUMNS`."""
+    if not (columns := [column for column in LABEL_COLUMNS if column in pairs.column_names]):
+        return iter([{}] * len(pairs))
+    # A part at a time, since a row has a label or a null for each of perhaps hundreds of stakeholders.
+    return (row for part in pairs.select_columns(columns).with_format("arrow").iter(1000) for row in part.to_pylist())
+
+
+def _prompts_by_stakeholder(pairs: datasets.Dataset, hashes: np.ndarray) -> dict[str, set[int]]:
+    prompts = defaultdict(set)
+    for key, labels in zip(hashes.tolist(), map(labels_of, label_rows(pairs)), strict=True):
+        for name in labels:
+            prompts[name].add(key)
+    return prompts
+
+
+def _parts(hashes: np.ndarray, validation: float, test: float) -> np.ndarray:
     if not (validation >= 0 and test >= 0 and validation + test < 1):
         raise ValueError(
             f"`validation` and `test` must be at least 0 and sum to less than 1, got {validation} and {test}."
         )
-    positions = np.array(prompt_hashes(dataset, seed)) / _HASH_RANGE
-    parts = np.digitize(positions, [test, test + validation])
-    names = {"train": 2, "validation": 1, "test": 0}
+    return np.digitize(hashes / _HASH_RANGE, [test, test + validation])
+
+
+def _select(dataset: datasets.Dataset, parts: np.ndarray) -> datasets.DatasetDict:
+    names = {"train": _TRAIN, "validation": _VALIDATION, "test": _TEST}
     return datasets.DatasetDict({name: dataset.select(np.flatnonzero(parts == part)) for name, part in names.items()})
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..intervals import bonferroni_factor
+from ..intervals import bonferroni_factor, changed_prompts, mean_and_error, standard_errors_for
 from ..negotiation import negotiate
 from ..negotiation.welfare import nash_welfare
 from ..records import Record
@@ -84,9 +84,17 @@ def summarise(
     estimates = bootstrap(statistic, prompts, seed, prompts_behind=lambda key: sizes.get(key[0] or "", fewest))
     for (owner, metric), estimate in estimates.items():
         by_owner[owner][metric] = estimate
+    changed = {}
+    for name, gains in zip(names, outcomes.metrics["gain"].T, strict=True):
+        own = gains[~np.isnan(gains)], outcomes.prompts[~np.isnan(gains)]
+        changed[name] = changed_prompts(*own)
+        # Where few prompts changed, Student's interval holds and the bootstrap's does not.
+        if "low" in (gain := by_owner[name]["gain"]):
+            reach = standard_errors_for(changed[name]) * mean_and_error(*own)[1]
+            gain |= {"low": gain["value"] - reach, "high": gain["value"] + reach}
     _widen_worst_gain(by_owner[None], [by_owner[name]["gain"] for name in entitled])
     settings = {"prompts": prompts, "entitlements": entitlements, "alignment_weights": alignment_weights}
-    return settings | {"overall": by_owner.pop(None, {}), "stakeholders": dict(by_owner)}
+    return settings | {"overall": by_owner.pop(None, {}), "stakeholders": dict(by_owner), "changed_prompts": changed}
 
 
 def _widen_worst_gain(overall: Record, gains: list[Estimate]) -> None:

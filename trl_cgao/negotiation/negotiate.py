@@ -15,11 +15,12 @@ from ..game import (
     shapley,
     strongest_objection,
 )
-from .objective import RIDGE, log_loss, redistribute
+from .controller import fair_priorities, gain_sizes
 from .options import NegotiationOptions
-from .powers import bargain
+from .powers import bargaining_powers
 from .step_game import StepGame, divide
-from .weightings.base import Standing, Weighting
+from .weightings.base import Standing, Weighting, redistribute
+from .welfare import log_loss
 
 # A squared gradient norm this far below the largest is rounding error.
 _NO_SIGNAL = 1e-12
@@ -36,8 +37,9 @@ class Outcome:
         allocation: The Shapley values inside each coalition, in the units of `game`.
         coalitions: The best partition of `game`, as tuples of stakeholders' indices.
         game: The cooperative game over this step.
-        fairness_loss: The fairness loss under `weights`, before `fairness_weight`.
-        consensus_loss: The consensus loss under `weights`, before `consensus_weight`.
+        fairness_loss: The fairness loss of the gains, before `fairness_weight`.
+        consensus_loss: The consensus loss of the gains, before `consensus_weight`.
+        debts: The sums of the stakeholders' shortfalls so far, to pass to the next round.
     """
 
     weights: np.ndarray
@@ -48,6 +50,7 @@ class Outcome:
     game: StepGame
     fairness_loss: float
     consensus_loss: float
+    debts: np.ndarray
 
     @property
     def objection(self) -> Objection | None:
@@ -63,13 +66,14 @@ def negotiate(
     *,
     names: Sequence[str] | None = None,
     previous_weights: ArrayLike | None = None,
-    damped: bool = False,
+    debts: ArrayLike | None = None,
+    gain_errors: ArrayLike | None = None,
+    follow_gains: bool = True,
     weighting: str | Weighting = NegotiationOptions.weighting,
     fairness_weight: float = NegotiationOptions.fairness_weight,
     consensus_weight: float = NegotiationOptions.consensus_weight,
     conflict_weight: float = NegotiationOptions.conflict_weight,
     voting_weight: float = NegotiationOptions.voting_weight,
-    lookahead: float = NegotiationOptions.lookahead,
     gain_floor: float = NegotiationOptions.gain_floor,
     decay: float = NegotiationOptions.decay,
     worst_group_rate: float = NegotiationOptions.worst_group_rate,
@@ -83,13 +87,14 @@ def negotiate(
         entitlements: (n,) the claims to gain, at any scale and equal by default. One with 0 is only monitored.
         names: The stakeholders' names, for a weighting of your own. By default their indices.
         previous_weights: (n,) the last update's weights, which `worst_group` builds on. By default the entitlements.
-        damped: Whether `lookahead` grows between opponents, as in DPO. Their weights would otherwise swing.
+        debts: (n,) the last round's `Outcome.debts`. Without them, only the present gains move the weights.
+        gain_errors: (n,) the standard errors of `gains`. The larger they are, the less the weights react.
+        follow_gains: Set it to `False` while the gains may be all noise. Debts then build up, but move no weight.
         weighting: `cgao`, `fixed`, `nash`, `worst_group` or a `Weighting` of your own.
         fairness_weight: Raise it to give more weight to each stakeholder who has gained less.
         consensus_weight: Raise it to give a lone dissenter more, and a majority of allies less.
         conflict_weight: Raise it to keep opponents in separate coalitions.
         voting_weight: Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf values.
-        lookahead: Raise it for steadier weights, which make up for an earlier loss more slowly.
         gain_floor: Raise it to make the weights react less to small gains.
         decay: It is only passed on to the weighting, since one round keeps no running means.
         worst_group_rate: Raise it to make `worst_group` move weight to the worst off faster.
@@ -112,7 +117,6 @@ def negotiate(
         consensus_weight=consensus_weight,
         conflict_weight=conflict_weight,
         voting_weight=voting_weight,
-        lookahead=lookahead,
         gain_floor=gain_floor,
         decay=decay,
         worst_group_rate=worst_group_rate,
@@ -133,20 +137,41 @@ def negotiate(
         voting_shares = redistribute(entitlements, active, divide(game, coalitions, banzhaf)[active])
         shares += voting_weight * (voting_shares - shares)
 
-    ridged, claims = agreement + RIDGE * np.eye(n), entitlements[active] / entitlements[active].sum()
-    powers, tension = bargain(ridged[np.ix_(active, active)], claims) if active.any() else (claims, 1.0)
-    powers, lookahead = redistribute(entitlements, active, powers), lookahead * (max(1, tension) if damped else 1)
+    powers, priorities = entitlements, np.ones(n)
+    debts, errors = (
+        np.zeros(n) if given is None else _finite(f"`{name}`", given, (n,))
+        for name, given in [("debts", debts), ("gain_errors", gain_errors)]
+    )
+    if active.any():
+        own_powers = bargaining_powers(agreement[np.ix_(active, active)], entitlements[active])
+        powers = redistribute(entitlements, active, own_powers)
+    # The two losses differ only in how much each stakeholder's log gain counts.
+    claims = fairness_weight * entitlements + consensus_weight * powers
+    if claims[active].any():
+        sizes = gain_sizes(gains, errors, gain_floor)
+        pressure, debts[active] = fair_priorities(gains[active], sizes[active], claims[active], debts[active])
+        priorities[active] = pressure if follow_gains else 1
+
     scaled_gains = gains / (np.abs(gains[entitled]).mean() + gain_floor)
     names = list(map(str, range(n)) if names is None else names)
     standing = Standing(
-        names, entitlements, gains, scaled_gains, agreement, active, shares, powers, previous, lookahead, options
+        names,
+        entitlements,
+        gains,
+        scaled_gains,
+        agreement,
+        active,
+        shares,
+        powers,
+        claims,
+        priorities,
+        previous,
+        options,
     )
     chosen = options.weighting_rule.weights(standing)
     weights = _proportions(f"The weights from {options.weighting_name}, one for each of {names},", chosen, n)
-
-    payoffs = (scaled_gains + lookahead * ridged @ weights)[entitled]
-    losses = log_loss(payoffs, entitlements[entitled]), log_loss(payoffs, powers[entitled])
-    return Outcome(weights, shares, powers, allocation, coalitions, game, *losses)
+    losses = log_loss(scaled_gains, entitlements), log_loss(scaled_gains, powers)
+    return Outcome(weights, shares, powers, allocation, coalitions, game, *losses, debts)
 
 
 def _clean_agreement(agreement: np.ndarray, entitled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,10 +7,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from ..stakeholder import Stakeholder
-from . import min_gains
+from .controller import gain_sizes, min_gain_multipliers
+from .cosines import BINS, add_products
 from .negotiate import negotiate
 from .options import NegotiationOptions
-from .random_labels import looks_random
+from .random_labels import looks_random, shows_signal
 from .running_mean import State, add_gradients, empty_gradient_sums, products_across_steps, ratio
 
 # The weights follow gains that forget this many times as fast as the logged ones. A lag would make the weights swing,
@@ -26,16 +27,20 @@ class Measurement(NamedTuple):
     Attributes:
         counts: (n,) the number of samples.
         gains: (n,) the sum of their gains.
+        squared_gains: (n,) the sum of their squared gains.
         directions: (n, width) gradients or advantages, whose inner products show who agrees with whom.
         signal_statistics: The `sum_statistics` that show random labels. None if the samples were trained on before.
         influence: (n,) how much each stakeholder counts in stock TRL's update, at any scale.
+        inflation: By what factor errors that the samples share raise the variance of the gains' sum over the run.
     """
 
     counts: np.ndarray
     gains: np.ndarray
+    squared_gains: np.ndarray
     directions: np.ndarray
     signal_statistics: np.ndarray | None = None
     influence: np.ndarray | None = None
+    inflation: np.ndarray | float = 1.0
 
 
 class Negotiator(ABC):
@@ -49,17 +54,17 @@ class Negotiator(ABC):
         weights: (n,) the weights for the next update.
     """
 
-    # See `looks_random` and `negotiate`.
+    # See `looks_random`.
     clear_z_score: ClassVar[float]
-    damped: ClassVar[bool]
 
     def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions, state: State) -> None:
         self.options, self.names = options, [stakeholder.name for stakeholder in stakeholders]
         self.entitlements = np.array([stakeholder.entitlement for stakeholder in stakeholders], dtype=float)
         self.min_gains = np.array([stakeholder.min_gain for stakeholder in stakeholders], dtype=float)
-        sums = ["counts", "gains", "recent_counts", "recent_gains", "overstatement"]
-        sums += ["total_weights", "samples", "shortfall_integrals"]
+        sums = ["counts", "gains", "recent_counts", "recent_gains", "variances", "overstatement", "samples"]
+        sums += ["total_weights", "total_gains", "total_variances", "has_changed", "debts", "min_gain_debts"]
         self.state = {name: np.zeros(len(stakeholders)) for name in sums} | state
+        self.state["binned_products"] = np.zeros((BINS, len(stakeholders), len(stakeholders)))
         self.state["previous_weights"] = self.entitlements.copy()
         self._negotiate()
 
@@ -72,6 +77,11 @@ class Negotiator(ABC):
     def recent_gains(self) -> np.ndarray:
         """The same over fewer updates. The weights follow these."""
         return ratio(self.state["recent_gains"], self.state["recent_counts"]) - self.state["overstatement"]
+
+    @property
+    def gain_errors(self) -> np.ndarray:
+        """The standard errors of `gains`, from how far each update's differed. A swing thus counts as noise."""
+        return ratio(np.sqrt(self.state["variances"]), self.state["counts"])
 
     @property
     @abstractmethod
@@ -99,24 +109,20 @@ class Negotiator(ABC):
         applied, negotiated, influence = self.weights, self.outcome.weights, measurement.influence
         if self.options.is_pooled and influence is not None and influence.any():
             applied = negotiated = influence / influence.sum()
-        self._add("gains", measurement.gains, self.options.decay)
-        self._add("recent_gains", measurement.gains, self.options.decay**_RECENT_FORGETTING)
-        self._add("recent_counts", measurement.counts, self.options.decay**_RECENT_FORGETTING)
-        self._add_directions(measurement)
+        self._add_gains(measurement)
+        self.state["binned_products"] = add_products(self.state["binned_products"], self._add_directions(measurement))
         if measurement.signal_statistics is not None:
             self._add("signal_statistics", measurement.signal_statistics)
             self._add("samples", measurement.counts)
         self._add("total_weights", applied)
-        self.state["previous_weights"] = negotiated
-        integrals = self.state["shortfall_integrals"]
-        self.state["shortfall_integrals"] = min_gains.integrate(integrals, self._shortfalls(), applied)
+        self.state |= {"previous_weights": negotiated, "debts": self.outcome.debts}
+        self.state["min_gain_debts"] = self._next_min_gain_debts
         self._negotiate()
         return applied
 
-    def correct_gains(self, held_out: np.ndarray) -> None:
-        """Shift the running gains to those measured on held-out data. NaN leaves a stakeholder's as it is."""
-        self._add("overstatement", np.nan_to_num(self.gains - held_out))
-        self._negotiate()
+    def correct_gains(self, measured: np.ndarray) -> None:
+        """Shift the running gains to `measured` ones, from the next update on. NaN leaves a gain as it is."""
+        self._add("overstatement", np.nan_to_num(self.gains - measured))
 
     def state_dict(self) -> State:
         return self.state
@@ -126,14 +132,24 @@ class Negotiator(ABC):
         self._negotiate()
 
     @abstractmethod
-    def _add_directions(self, measurement: Measurement) -> None:
-        """Add the measurement's directions and counts to the state."""
+    def _add_directions(self, measurement: Measurement) -> np.ndarray:
+        """Add the measurement's directions and counts to the state. Returns this update's inner products (n, n)."""
 
     def _add(self, name: str, value: np.ndarray, decay: float = 1) -> None:
         self.state[name] = decay * self.state[name] + value
 
-    def _shortfalls(self) -> np.ndarray:
-        return min_gains.shortfalls(self.recent_gains, self.min_gains, self.options.gain_floor)
+    def _add_gains(self, measurement: Measurement) -> None:
+        recent_decay = self.options.decay**_RECENT_FORGETTING
+        surprises = measurement.gains - measurement.counts * ratio(self.state["gains"], self.state["counts"])
+        self._add("gains", measurement.gains, self.options.decay)
+        self._add("recent_gains", measurement.gains, recent_decay)
+        self._add("recent_counts", measurement.counts, recent_decay)
+        self._add("variances", surprises**2, self.options.decay**2)
+        self._add("total_gains", measurement.gains)
+        self._add("total_variances", measurement.inflation * measurement.squared_gains)
+        # Once true, it stays so: a gain that the weights have brought back to 0 must be kept there.
+        z_scores = ratio(np.abs(self.state["total_gains"]), np.sqrt(self.state["total_variances"]))
+        self.state["has_changed"] = np.maximum(self.state["has_changed"], shows_signal(z_scores, len(z_scores)))
 
     def _negotiate(self) -> None:
         playing = ~self.null_players
@@ -143,11 +159,17 @@ class Negotiator(ABC):
             self.entitlements,
             names=self.names,
             previous_weights=self.state["previous_weights"],
-            damped=self.damped,
+            debts=self.state["debts"],
+            gain_errors=self.gain_errors,
+            follow_gains=bool(self.state["has_changed"].any()),
             **self.options.negotiation_options(),
         )
-        integrals = self.state["shortfall_integrals"] * ~np.isnan(self.min_gains)
-        self.multipliers = min_gains.multipliers(integrals, self._shortfalls())
+        # Gains are measured with noise, so aiming at the minimum itself would miss it half of the time.
+        aims = self.min_gains + self.options.gain_floor
+        sizes = gain_sizes(self.min_gains, self.gain_errors, self.options.gain_floor)
+        self.multipliers, self._next_min_gain_debts = min_gain_multipliers(
+            self.recent_gains, sizes, aims, self.state["min_gain_debts"]
+        )
         self.weights = (self.outcome.weights + self.multipliers) / (1 + self.multipliers.sum())
 
 
@@ -158,8 +180,6 @@ class GradientNegotiator(Negotiator):
     """
 
     clear_z_score = 5.0
-    # The agreement of gradients predicts how the gains respond, which that of rewards does only roughly.
-    damped = True
 
     def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions, width: int) -> None:
         n = len(stakeholders)
@@ -173,8 +193,11 @@ class GradientNegotiator(Negotiator):
         noise = ratio(np.diag(self.state["same_step_gradients"]), self.state["counts"] ** 2)
         return products + np.diag(np.maximum(-np.diag(products), 0) + _NOISE_COUNTED_AS_SIGNAL * noise)
 
-    def _add_directions(self, measurement: Measurement) -> None:
+    def _add_directions(self, measurement: Measurement) -> np.ndarray:
+        # With the earlier gradients, since a gradient's product with itself is mostly its noise.
+        products = measurement.directions @ self.state["gradients"].T
         self.state |= add_gradients(self.state, measurement.directions, measurement.counts, self.options.decay)
+        return products
 
 
 class RewardNegotiator(Negotiator):
@@ -185,7 +208,6 @@ class RewardNegotiator(Negotiator):
 
     # Lower than in DPO, since anyone with an opponent shows a signal at once.
     clear_z_score = 4.0
-    damped = False
 
     def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions) -> None:
         n = len(stakeholders)
@@ -196,7 +218,8 @@ class RewardNegotiator(Negotiator):
     def agreement(self) -> np.ndarray:
         return ratio(self.state["products"], self.state["replies"])
 
-    def _add_directions(self, measurement: Measurement) -> None:
+    def _add_directions(self, measurement: Measurement) -> np.ndarray:
         self._add("counts", measurement.counts, self.options.decay)
-        self._add("products", measurement.directions @ measurement.directions.T, self.options.decay)
+        self._add("products", products := measurement.directions @ measurement.directions.T, self.options.decay)
         self._add("replies", np.array(measurement.directions.shape[1]), self.options.decay)
+        return products

@@ -8,7 +8,7 @@ from ..checks import check_range, option
 from .weightings import WEIGHTINGS, Pooled
 from .weightings.base import Weighting
 
-_ABOVE_ZERO = ("lookahead", "gain_floor", "decay")
+_ABOVE_ZERO = ("gain_floor", "decay")
 _AT_MOST_ONE = ("voting_weight", "decay")
 
 
@@ -28,7 +28,7 @@ class NegotiationOptions:
         1.0, "The strength of the fairness loss. Raise it to give more weight to each stakeholder who has gained less."
     )
     consensus_weight: float = option(
-        5.0,
+        20.0,
         "The strength of the consensus loss, in which allies count as one. Raise it to give a lone dissenter more, "
         "and a majority less.",
     )
@@ -39,11 +39,6 @@ class NegotiationOptions:
     )
     voting_weight: float = option(
         0.0, "Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf (voting power) values."
-    )
-    lookahead: float = option(
-        0.02,
-        "How much the next step is expected to change the gains. Raise it for steadier weights, which make up for an "
-        "earlier loss more slowly.",
     )
     gain_floor: float = option(
         0.05, "Gains much smaller than this count as equal. Raise it to make the weights react less to small gains."

@@ -16,6 +16,11 @@ def sum_statistics(statistics: np.ndarray) -> np.ndarray:
     return np.stack([np.nansum(statistics, axis=0), np.nansum(statistics**2, axis=0)], axis=1)
 
 
+def shows_signal(z_scores: np.ndarray, tests: int) -> np.ndarray:
+    """Which of these absolute z-scores are too large for chance, if so many `tests` are made."""
+    return z_scores > -ndtri(_FALSE_ALARM_RATE / (2 * tests))
+
+
 def looks_random(sums: np.ndarray, samples: np.ndarray, clear_z_score: float) -> np.ndarray:
     """(n,) who shows no signal, although another stakeholder would show a clear one on as few samples.
 
@@ -27,7 +32,7 @@ def looks_random(sums: np.ndarray, samples: np.ndarray, clear_z_score: float) ->
         clear_z_score: What counts as the other stakeholder's clear signal.
     """
     z_scores = (np.abs(sums[:, 0]) / np.sqrt(np.where(sums[:, 1] > 0, sums[:, 1], np.inf))).max(axis=1)
-    shows_signal = z_scores > -ndtri(_FALSE_ALARM_RATE / (2 * sums.shape[2]))
     on_as_few_samples = z_scores * np.sqrt(np.minimum(samples[:, None] / np.maximum(samples, 1), 1))
     np.fill_diagonal(on_as_few_samples, 0)
-    return ~shows_signal & (on_as_few_samples.max(axis=1) > np.maximum(clear_z_score, z_scores + 1))
+    another_is_clear = on_as_few_samples.max(axis=1) > np.maximum(clear_z_score, z_scores + 1)
+    return ~shows_signal(z_scores, sums.shape[2]) & another_is_clear

@@ -9,6 +9,8 @@ from scipy.special import ndtri
 from ..checks import check_confidence, check_range
 from ..records import Record
 from .history import Curve, curve, mean_curve, progress_metric, training_curve, training_logs, validation_logs
+from .result import Result
+from .verdict import clear_winners
 
 _FEWEST_LOGS = 8
 _STANDARD_ERRORS = 2.5
@@ -32,6 +34,11 @@ _UNKNOWN = Diagnosis(
     "unknown", f"A diagnosis needs {_FEWEST_LOGS} logs, and the run has fewer.", "Lower `logging_steps`."
 )
 _HEALTHY = Diagnosis("healthy", "Training is healthy: it made progress, and was still improving at the end.")
+_UNCONFIRMED = Diagnosis(
+    "unconfirmed",
+    "Training made progress on its own rows, but no other data confirms that the model got better.",
+    "Evaluate on more held-out data. If that shows no gain either, add training data or train for fewer epochs.",
+)
 _DIVERGED = Diagnosis(
     "diverged",
     "Training diverged: its loss blew up, it ended worse than it began, or it lost most of what it had reached.",
@@ -61,8 +68,8 @@ def diagnose(run: Record) -> Diagnosis:
         run: The contents of the run's `cgao_run.json`.
 
     Returns:
-        A `Diagnosis`, whose `kind` is `healthy`, `diverged`, `overfitted`, `stalled` or `saturated`. It is `unknown` if
-        the run has fewer than 8 logs.
+        A `Diagnosis`, whose `kind` is `healthy`, `diverged`, `overfitted`, `stalled` or `saturated`. It is
+        `unconfirmed` if only the training rows show progress, and `unknown` if the run has fewer than 8 logs.
 
     Example:
 
@@ -99,6 +106,8 @@ def diagnose(run: Record) -> Diagnosis:
         return _OVERFITTED
     if progress <= margin:
         return _STALLED
+    if not _is_confirmed(run):
+        return _UNCONFIRMED
     late_progress = levels[-1] - levels[-2:][0] + math.hypot(*errors[-2:])
     # A loss near 0 cannot fall much further, however fast it has been falling.
     if metric == "loss":
@@ -135,6 +144,14 @@ def batches_needed(noise_to_signal: float, tolerance: float = 0.5, confidence: f
     check_confidence(confidence)
     # That worst case is proven from z² = 1.54 up.
     return max(1, math.ceil(max(1.54, ndtri((1 + confidence) / 2) ** 2) * noise_to_signal / tolerance**2))
+
+
+def _is_confirmed(run: Record) -> bool:
+    """Whether the progress is more than memorising: other data shows a gain, or the curve itself is on new data."""
+    source = Result("", run).source
+    if source.gains and not source.trained_prompts and not source.is_running:
+        return bool(clear_winners(source.gains))
+    return progress_metric(run) == "gain" or all(logs.get("epoch", 0) <= 1 for logs in training_logs(run).values())
 
 
 def _standard_error(scores: np.ndarray, steps: np.ndarray, run: Record) -> float:

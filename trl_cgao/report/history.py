@@ -43,10 +43,14 @@ def validation_logs(run: Record) -> Logs:
 
     If early stopping restored the best weights, an evaluation after training is not of the last step, and is left out.
     """
-    ends = [index for index, entry in enumerate(run["history"]) if "train_runtime" in entry]
-    if ends and run.get("best_step"):
-        run = run | {"history": run["history"][: ends[-1]]}
-    return held_out_logs(run, test=False)
+    return held_out_logs(logs_during_and_after_training(run)[0] if run.get("best_step") else run, test=False)
+
+
+def logs_during_and_after_training(run: Record) -> tuple[Record, Record]:
+    """The record twice: with the logs up to the end of its last training, and with those since."""
+    history = run["history"]
+    end = max((index for index, entry in enumerate(history) if "train_runtime" in entry), default=len(history))
+    return run | {"history": history[:end]}, run | {"history": history[end:]}
 
 
 def progress_metric(run: Record) -> str:

@@ -12,11 +12,12 @@ from markupsafe import Markup, escape
 
 from ..records import REPORT_FILE, SWEEP_FILE, Record, read_record, write_whole
 from . import plots
-from .findings import comparison, findings, sign_of, verdict
+from .findings import findings
 from .game_values import CONFIDENCE, game_values
 from .history import training_logs
 from .result import SECTIONS, Result, load_results
-from .tables import cosines, gain_tables, overall_metrics, rows_and_columns
+from .tables import gain_tables, overall_metrics, rows_and_columns
+from .verdict import comparison, sign_of, verdict
 
 # Each metric's title and format, in the order shown.
 METRICS = {
@@ -93,7 +94,7 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     sentences: list[Any] = [comparison, findings, sign_of, verdict]
-    numbers = [cosines, gain_tables, overall_metrics, game_values, rows_and_columns, training_logs]
+    numbers = [gain_tables, overall_metrics, game_values, rows_and_columns, training_logs]
     environment.globals.update({helper.__name__: helper for helper in sentences + numbers})
     environment.globals.update(plots=plots, METRICS=METRICS, SECTIONS=SECTIONS, CONFIDENCE=CONFIDENCE)
     environment.filters.update(as_number=_as_number, with_code=_with_code)

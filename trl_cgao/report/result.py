@@ -11,17 +11,28 @@ from typing import Any, NamedTuple
 
 from ..intervals import FEWEST_PROMPTS, standard_errors_for
 from ..records import EVALUATION_FILE, RUN_FILE, Record, read_record
-from .history import held_out_logs, kept_step, training_logs, validation_logs
+from .history import held_out_logs, kept_step, logs_during_and_after_training, training_logs
 
 SECTIONS = {"replies": "Gain on held-out replies", "pairs": "Gain on held-out pairs"}
 
 
 class Interval(NamedTuple):
-    """A value, and its 95% interval if it has one."""
+    """A value, its 95% interval if it has one, and the number of prompts that Student's t was taken for."""
 
     value: float
     low: float | None = None
     high: float | None = None
+    changed_prompts: float = math.inf
+
+
+class Source(NamedTuple):
+    """A run's own table of gains, and what keeps it from being held out, if anything does."""
+
+    title: str = ""
+    gains: dict[str, Interval] | None = None
+    caveat: str = ""
+    trained_prompts: int = 0
+    is_running: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,11 +52,13 @@ class Result:
     @cached_property
     def gains(self) -> dict[str, dict[str, Interval]]:
         """Each stakeholder's gain, under a title that says how it was measured. The most direct comes first."""
-        tables = {
-            SECTIONS[key]: {name: Interval(**own["gain"]) for name, own in section["stakeholders"].items()}
-            for key, section in self.sections.items()
-        }
-        return tables or (_gains_in_run(self.run) if self.run else {})
+        tables = {SECTIONS[key]: _gains_in_section(section) for key, section in self.sections.items()}
+        return tables or ({} if self.source.gains is None else {self.source.title: self.source.gains})
+
+    @cached_property
+    def source(self) -> Source:
+        """Where `gains` come from if there is no evaluation, whose prompts are all held out."""
+        return _best_source(self.run) if self.run and not self.sections else Source()
 
     @property
     def entitlements(self) -> dict[str, float]:
@@ -94,25 +107,48 @@ def _results_in(path: Path) -> Iterator[Result]:
         raise ValueError(f"{file} is not the record of a run or of an evaluation.")
 
 
-def _gains_in_run(run: Record) -> dict[str, dict[str, Interval]]:
-    names, step = run["entitlements"], kept_step(run)
-    held_out = {
-        "the test split": held_out_logs(run, test=True).get(run["step"]),
-        "the evaluation set": validation_logs(run).get(step),
-    }
-    for source, metrics in held_out.items():
-        if metrics and run["method"] == "Reward":
-            scored = (name for name in names if f"accuracy/{name}" in metrics)
-            return {f"Accuracy above chance on {source}": {name: _above_chance(metrics, name) for name in scored}}
-        if metrics:
-            gains = {name: _gain(metrics, name) for name in names if metrics.get(f"gain/{name}") is not None}
-            return {f"Gain on the {'pairs' if run['method'] == 'DPO' else 'prompts'} of {source}": gains}
+def _gains_in_section(section: Record) -> dict[str, Interval]:
+    changed = section.get("changed_prompts", {})
+    stakeholders = section["stakeholders"].items()
+    return {name: Interval(**own["gain"], changed_prompts=changed.get(name, math.inf)) for name, own in stakeholders}
+
+
+def _best_source(run: Record) -> Source:
+    """The figures of the saved weights that are closest to being held out."""
+    step = kept_step(run)
+    during, after = logs_during_and_after_training(run)
+    # A final correction comes after the evaluations in training.
+    measured = [
+        ("the test split", held_out_logs(after, test=True).get(run["step"])),
+        ("the evaluation set", held_out_logs(after, test=False).get(run["step"])),
+        ("the validation data", run.get("validation") and run["validation"] | {"steering_prompts": 1}),
+        ("the test split", held_out_logs(during, test=True).get(step)),
+        ("the evaluation set", held_out_logs(during, test=False).get(step)),
+    ]
+    if sources := [_measured_source(run, where, metrics) for where, metrics in measured if metrics]:
+        return min(sources, key=lambda source: source.trained_prompts > 0)
     if "gains" not in run:
-        return {}
-    logged = training_logs(run).get(step, {}) if step != run["step"] else {}
-    return {
-        "Running gain in training": {name: Interval(logged.get(f"gain/{name}", run["gains"][name])) for name in names}
-    }
+        return Source()
+    if step != run["step"]:
+        logged = training_logs(run).get(step, {})
+        gains = {name: Interval(logged.get(f"gain/{name}", gain)) for name, gain in run["gains"].items()}
+    else:
+        errors = run.get("running_errors", {})
+        gains = {name: _interval_around(gain, *errors.get(name, (0, 0))) for name, gain in run["gains"].items()}
+    caveat = "That is by the running gains in training, not by held-out data."
+    return Source("Running gain in training", gains, caveat, is_running=True)
+
+
+def _measured_source(run: Record, where: str, metrics: dict[str, float]) -> Source:
+    names = run["entitlements"]
+    if run["method"] == "Reward":
+        title = f"Accuracy above chance on {where}"
+        gains = {name: _above_chance(metrics, name) for name in names if f"accuracy/{name}" in metrics}
+    else:
+        title = f"Gain on the {'pairs' if run['method'] == 'DPO' else 'prompts'} of {where}"
+        gains = {name: _gain(metrics, name) for name in names if metrics.get(f"gain/{name}") is not None}
+    caveat = "That is on validation data, which may have steered the run, so confirm it on a test split."
+    return Source(title, gains, caveat * ("steering_prompts" in metrics), int(metrics.get("trained_prompts", 0)))
 
 
 def _above_chance(metrics: dict[str, float], name: str) -> Interval:
@@ -123,11 +159,13 @@ def _above_chance(metrics: dict[str, float], name: str) -> Interval:
 
 def _gain(metrics: dict[str, float], name: str) -> Interval:
     size = metrics.get(f"prompts/{name}") or metrics[f"pairs/{name}"]
-    return _interval_around(metrics[f"gain/{name}"], metrics.get(f"gain_error/{name}", 0), size)
+    error, changed = metrics.get(f"gain_error/{name}", 0), metrics.get(f"changed_prompts/{name}", size)
+    return _interval_around(metrics[f"gain/{name}"], error, size, changed)
 
 
-def _interval_around(value: float, error: float, size: float) -> Interval:
-    if size < FEWEST_PROMPTS:
+def _interval_around(value: float, error: float, prompts: float, changed: float | None = None) -> Interval:
+    if prompts < FEWEST_PROMPTS:
         return Interval(value)
-    reach = standard_errors_for(int(size)) * error
-    return Interval(value, value - reach, value + reach)
+    changed = prompts if changed is None else changed
+    reach = standard_errors_for(changed) * error
+    return Interval(value, value - reach, value + reach, changed)

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..records import Record
 from .result import Interval, Result
 
@@ -30,7 +28,7 @@ def gain_tables(results: Sequence[Result]) -> dict[str, GainTable]:
                 by_title[title][name][result.name] = gain
     tables = {}
     for title, rows in by_title.items():
-        ends = [0.0, *(end for row in rows.values() for gain in row.values() for end in gain if end is not None)]
+        ends = [0.0, *(end for row in rows.values() for gain in row.values() for end in gain[:3] if end is not None)]
         room = 0.03 * (max(ends) - min(ends)) or 1
         tables[title] = GainTable(rows, min(ends) - room, max(ends) + room)
     return tables
@@ -54,10 +52,3 @@ def rows_and_columns(sections: Sequence[Record]) -> tuple[list[str], list[str]]:
     entries = [entry for section in sections for entry in section["stakeholders"].items()]
     metrics = dict.fromkeys(metric for _, own in entries for metric in own if metric != "gain")
     return list(dict(entries)), list(metrics)
-
-
-def cosines(agreement: list[list[float]]) -> np.ndarray:
-    """The agreement matrix scaled to −1 … 1, with NaN for those without a signal."""
-    own = np.diag(agreement)
-    lengths = np.sqrt(np.where(own > 0, own, np.nan))
-    return np.clip(np.array(agreement) / np.outer(lengths, lengths), -1, 1)

@@ -141,15 +141,26 @@ class BaseTrainer(TrainerHooks):
         if checkpoint := find_checkpoint(self.args.output_dir, resume_from_checkpoint):
             self.prepare_to_resume(checkpoint)
         saving.set_aside_other_runs(self, checkpoint)
-        self.seen_prompts.trained |= held_out.prompts_in(self.train_dataset)
-        if self.args.load_best_model_at_end or self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
-            self.seen_prompts.validated |= held_out.prompts_in(self.eval_dataset)
         self._state_at_start = copy.deepcopy(self.saved_state.arrays()) if self.args.auto_find_batch_size else None
         self.allow_wrapping_for_ddp()
-        output = super().train(checkpoint, *args, **kwargs)
+        with self.around_training():
+            output = super().train(checkpoint, *args, **kwargs)
         if self.stakeholders:
             recording.report_on_training(self)
         return output
+
+    @contextmanager
+    def around_training(self) -> Iterator[None]:
+        """Around transformers' training, which ends by loading the best checkpoint if it is asked to."""
+        self.seen_prompts.trained |= held_out.prompts_in(self.train_dataset)
+        if self.args.load_best_model_at_end or self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+            self.seen_prompts.validated |= held_out.prompts_in(self.eval_dataset)
+        yield
+
+    @property
+    def has_honest_running_gains(self) -> bool:
+        """Whether the negotiator's gains come from samples that had not been trained on."""
+        return True
 
     def begin_training(self, checkpoint: str | None, max_steps: int) -> bool:
         """Called once `self.state` is set. Returns whether any step is left."""
@@ -197,6 +208,8 @@ class BaseTrainer(TrainerHooks):
     # Evaluating
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        named = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        self._last_evaluated = self.eval_dataset if named is None else named
         # With persistent workers, transformers would answer for another data set with its cached loader.
         is_own = eval_dataset is None or eval_dataset is self.eval_dataset or isinstance(eval_dataset, str)
         keeps_workers = is_own and self.args.dataloader_persistent_workers
@@ -211,6 +224,7 @@ class BaseTrainer(TrainerHooks):
             if not self.held_out_batches:
                 raise ValueError("The evaluation data has no usable row.")
             summary = held_out.summarize(self.held_out_metrics(), self.stakeholders, self.negotiator)
+            summary |= held_out.seen_metrics(held_out.prompts_in(self._last_evaluated), self.seen_prompts)
             output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in summary.items()})
         return output
 

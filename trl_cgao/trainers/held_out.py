@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
+from ..data.seen_prompts import SeenPrompts
 from ..data.splits import prompt_hashes
+from ..intervals import changed_prompts, mean_and_error
 from ..negotiation.negotiator import Negotiator
 from ..negotiation.welfare import nash_welfare
 from ..stakeholder import Stakeholder
@@ -40,11 +42,15 @@ def summarize(results: list[Metrics], stakeholders: list[Stakeholder], negotiato
 
 def gain_metrics(gains: np.ndarray, prompts: np.ndarray) -> Metrics:
     """The mean of one stakeholder's held-out gains, and its standard error, clustered by their `prompts`."""
-    residuals = np.bincount(np.unique(prompts, return_inverse=True)[1], gains - gains.mean())
-    metrics, size = {"gain": float(gains.mean()), "prompts": len(residuals)}, len(residuals)
-    if size > 1:
-        metrics["gain_error"] = float(np.linalg.norm(residuals) * (size / (size - 1)) ** 0.5 / len(gains))
-    return metrics
+    gain, error = mean_and_error(gains, prompts)
+    metrics = {"gain": gain, "prompts": len(set(prompts)), "changed_prompts": changed_prompts(gains, prompts)}
+    return metrics | ({"gain_error": error} if metrics["prompts"] > 1 else {})
+
+
+def seen_metrics(prompts: set[int], seen: SeenPrompts) -> Metrics:
+    """How many of an evaluation's prompts are not held out, because they were trained on or may have steered a run."""
+    counts = {"trained_prompts": prompts & seen.trained, "steering_prompts": (prompts - seen.trained) & seen.validated}
+    return {f"cgao/{name}": len(own) for name, own in counts.items() if own}
 
 
 def prompts_in(data: Any) -> set[int]:

@@ -4,9 +4,13 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..checkpoints import holds_model
+from ..negotiation.cosines import cosine_intervals
 from ..records import FORMAT_VERSION, REPORT_FILE, RUN_FILE, Record, write_record
 from ..report import Result, findings, write_page
+from ..report.verdict import has_loser, verdict
 
 if TYPE_CHECKING:
     from .base import BaseTrainer
@@ -47,12 +51,22 @@ def _negotiation(trainer: "BaseTrainer") -> Record:
         "mean_weights": trainer.by_name(negotiator.mean_weights),
         "shares": trainer.by_name(outcome.shares),
         "gains": trainer.by_name(negotiator.gains),
+        **({"running_errors": _running_errors(trainer)} if trainer.has_honest_running_gains else {}),
+        "cosines": cosine_intervals(negotiator.state["binned_products"]).tolist(),
         "agreement": negotiator.agreement.tolist(),
         "coalitions": [[names[i] for i in coalition] for coalition in outcome.coalitions],
         "core": {"objectors": [names[i] for i in objectors], "excess": excess},
         "null_players": [name for name, is_null in trainer.by_name(negotiator.null_players).items() if is_null],
         "min_gains": {s.name: s.min_gain for s in trainer.stakeholders if s.min_gain is not None},
     }
+
+
+def _running_errors(trainer: "BaseTrainer") -> Record:
+    """Each running gain's standard error, and the number of updates that it rests on."""
+    negotiator, steps = trainer.negotiator, np.arange(int(trainer.negotiator.state["total_weights"].sum() + 0.5))
+    parts = negotiator.options.decay**steps
+    updates = float(parts.sum() ** 2 / (parts @ parts)) if len(parts) else 0
+    return {name: [error, updates] for name, error in trainer.by_name(negotiator.gain_errors).items() if error}
 
 
 def save_record(record: Record, folder: Path, with_report: bool) -> None:
@@ -71,7 +85,10 @@ def report_on_training(trainer: "BaseTrainer") -> None:
         if trainer.writes_report and trainer.is_world_process_zero():
             if holds_model(folder):
                 logger.warning("%s holds an earlier model and its report until you call `save_model()`.", folder)
-            for finding in findings(Result("", trainer.record())):
+            result = Result("", trainer.record())
+            if has_loser(result):
+                logger.warning("%s", verdict(result))
+            for finding in findings(result):
                 if finding.is_alarming:
                     logger.warning("%s %s", finding.text, finding.remedy)
     except Exception:

@@ -20,9 +20,13 @@ logger = logging.getLogger(__name__)
 STATE_FILE = "cgao_state.safetensors"
 STATE_VERSION = 3
 # The arrays that versions 1 and 2 have under other names.
-_RENAMED = {"clues": "signal_statistics", "debts": "shortfall_integrals", "tastes": "meter/preference_directions"}
-# Version 1 lacks the sums whose names start so, and they then start from 0.
-_NOT_IN_VERSION_1 = ("samples", "signal_", "shortfall_", "recent_", "meter/", "noise/", "known_pairs/")
+_RENAMED = {"clues": "signal_statistics", "debts": "min_gain_debts", "tastes": "meter/preference_directions"}
+# Each earlier version lacks the sums whose names start so, and they then start from 0.
+_NOT_IN_VERSION_2 = ("variances", "total_gains", "total_variances", "has_changed", "debts", "binned_products")
+_NOT_IN_VERSION = {
+    1: (*_NOT_IN_VERSION_2, "samples", "signal_", "min_gain_", "recent_", "meter/", "noise/", "known_pairs/"),
+    2: _NOT_IN_VERSION_2,
+}
 # DPO measures gradients only for some weightings, and PPO has a single critic under `pooled`.
 _SHAPED_BY_THE_WEIGHTING = {"gradients", "value_heads/bias"}
 # These rest on the rewards of the reference's replies.
@@ -86,9 +90,10 @@ class SavedState:
         with safe_open(file := Path(checkpoint, STATE_FILE), "numpy") as saved:
             version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])
             check_version(version, STATE_VERSION, file)
-            arrays = {_RENAMED.get(name, name): own for name, own in saved.get_tensors().items()}
-        if version == 1:
-            arrays |= {
-                name: np.zeros_like(own) for name, own in self.arrays().items() if name.startswith(_NOT_IN_VERSION_1)
+            arrays = saved.get_tensors()
+        if version in _NOT_IN_VERSION:
+            added = {name: own for name, own in self.arrays().items() if name.startswith(_NOT_IN_VERSION[version])}
+            arrays = {name: np.zeros_like(own) for name, own in added.items()} | {
+                _RENAMED.get(name, name): own for name, own in arrays.items()
             }
         return arrays, list(map(clean_name, names))

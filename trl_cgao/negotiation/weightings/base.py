@@ -22,8 +22,9 @@ class Standing:
         has_signal: Who is entitled, has a measured direction, and has labels that do not look random.
         shares: Each one's Shapley share of what the next step can gain. They sum to 1.
         powers: Bargaining powers, of which allies split one between them. They sum to 1.
+        claims: `fairness_weight` times the entitlements, plus `consensus_weight` times the powers.
+        priorities: Above 1 for whoever has been falling short of a fair gain, and below 1 for whoever is ahead.
         previous_weights: The weights of the last update, or the entitlements before the first.
-        lookahead: How much the next step is expected to change `scaled_gains`, per unit of agreement.
         options: The `NegotiationOptions`, such as `fairness_weight`.
     """
 
@@ -35,17 +36,31 @@ class Standing:
     has_signal: np.ndarray
     shares: np.ndarray
     powers: np.ndarray
+    claims: np.ndarray
+    priorities: np.ndarray
     previous_weights: np.ndarray
-    lookahead: float
     options: Any
+
+    def divide(self, values: np.ndarray) -> np.ndarray:
+        """Weights in proportion to `values`, one for each who `has_signal`. The others keep their entitlements."""
+        return redistribute(self.entitlements, self.has_signal, values)
+
+
+def redistribute(entitlements: np.ndarray, active: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Divide the `active` stakeholders' entitlements in proportion to their `values`. The others keep their own."""
+    result, positive = entitlements.copy(), np.maximum(values, 0)
+    if positive.any():
+        result[active] = entitlements[active].sum() * positive / positive.sum()
+    return result
 
 
 class Weighting(ABC):
     """A rule that chooses the stakeholders' weights before each update. Give an instance as a config's `weighting`.
 
     Attributes:
-        needs_agreement: Set it to `True` if the rule reads `agreement`, `has_signal`, `shares` or `powers`. Only then
-            does DPO measure each stakeholder's gradient, and are random labels looked for.
+        needs_agreement: Set it to `True` if the rule reads `agreement`, or anything from `has_signal` to
+            `priorities`. Only then does DPO measure each stakeholder's gradient, and are random labels looked for.
+        needs_gains: Set it to `False` if the rule reads no gains. DPO then sets no pairs aside to measure them.
 
     Example:
         ```python
@@ -61,6 +76,7 @@ class Weighting(ABC):
     """
 
     needs_agreement = False
+    needs_gains = True
 
     @abstractmethod
     def weights(self, standing: Standing) -> ArrayLike:

@@ -1,6 +1,5 @@
 import numpy as np
 
-from ..objective import best_weights
 from .base import Standing, Weighting
 
 
@@ -10,7 +9,4 @@ class CGAO(Weighting):
     needs_agreement = True
 
     def weights(self, standing: Standing) -> np.ndarray:
-        # The two losses differ only in how much each stakeholder's log payoff counts.
-        fairness = standing.options.fairness_weight * standing.entitlements
-        consensus = standing.options.consensus_weight * standing.powers
-        return best_weights(standing, standing.scaled_gains, fairness + consensus)
+        return standing.divide((standing.shares + standing.claims * standing.priorities)[standing.has_signal])

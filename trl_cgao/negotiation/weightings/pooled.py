@@ -9,5 +9,7 @@ class Pooled(Weighting):
     A stakeholder then counts by its number of rows or by its reward's scale. The trainers report that as its weight.
     """
 
+    needs_gains = False
+
     def weights(self, standing: Standing) -> np.ndarray:
         return standing.previous_weights

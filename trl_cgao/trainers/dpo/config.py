@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from trl import DPOConfig
 
-from ...checks import check_choice, check_range
+from ...checks import check_choice, check_range, option
 from ...negotiation.options import NegotiationOptions, with_default
 from ..config import SharedOptions
 
@@ -25,11 +25,10 @@ class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
         consensus_weight: Raise it to give a lone dissenter more, and a majority of allies less.
         conflict_weight: Raise it to keep opponents in separate coalitions. It hardly ever changes the weights.
         voting_weight: Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf values.
-        lookahead: How much the next step is expected to change the gains. Raise it for steadier weights, which make
-            up for an earlier loss more slowly.
         gain_floor: Gains much smaller than this count as equal. Raise it to react less to small gains.
         decay: The part of the running means that each update keeps. Raise it for steadier weights that react later.
         worst_group_rate: Raise it to make `worst_group` move weight to the worst off faster.
+        final_correction: Whether `cgao` ends by moving an adapter that leaves someone without a clear gain.
         style: How rows are written for the model: `plain` (the default), `dialogue` or `chat`.
         save_samples: Whether the record and the report show four prompts with replies.
         fast_forward: Whether to compute each prompt once and skip padding, where that is exact.
@@ -47,11 +46,14 @@ class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
         ```
     """
 
+    final_correction: bool = option(
+        True,
+        "After training under `cgao`, move the adapter by the least that leaves every stakeholder clearly above the "
+        "reference on the validation data.",
+    )
     # DPO's gains are smaller and noisier than those of rewards.
     gain_floor: float = with_default("gain_floor", 0.02)
     decay: float = with_default("decay", 0.95)
-    # DPO's agreement is that of real gradients, so it predicts the next step better.
-    lookahead: float = with_default("lookahead", 0.05)
 
     def __post_init__(self) -> None:
         self.check_negotiation_options()
@@ -62,3 +64,7 @@ class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
         check_choice("truncation_mode", self.truncation_mode, ("keep_start", "keep_end"))
         if self.max_length is not None:
             check_range("max_length", self.max_length, lowest=2)
+
+    @property
+    def corrects_at_end(self) -> bool:
+        return self.final_correction and self.weighting == "cgao"

@@ -72,6 +72,7 @@ class PairMeter:
             self._gains, self._signed_labels = pair_gains(labels, margins), (2 * labels - 1).nan_to_num()
             self._sums["counts"] += (~labels.isnan()).sum(dim=0)
             self._sums["gains"] += self._gains.nansum(dim=0)
+            self._sums["squared_gains"] += self._gains.square().nansum(dim=0)
             # When rows are pooled, those who labelled one divide it between them.
             self._sums["influence"] += normalize(1.0 * (~labels.isnan() & is_trained_for), p=1, dim=1).sum(dim=0)
 
@@ -110,7 +111,7 @@ class PairMeter:
 
     def _start_step(self) -> None:
         n, width = self.preference_directions.shape
-        shapes = {"counts": (), "gains": (), "influence": (), "signal_statistics": (2, 2)}
+        shapes = {"counts": (), "gains": (), "squared_gains": (), "influence": (), "signal_statistics": (2, 2)}
         shapes |= dict.fromkeys(["directions", "preference_directions"], (width,))
         self._sums = {name: torch.zeros(n, *shape) for name, shape in shapes.items()}
 

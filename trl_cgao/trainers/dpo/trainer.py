@@ -1,8 +1,8 @@
 """DPO for several stakeholders. To follow one batch, read `training_step` and `compute_loss`, then `losses.py`."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,8 +20,18 @@ from ...stakeholder import Stakeholder, Stakeholders
 from ..base import BaseTrainer
 from ..config import checked_config
 from ..distributed import as_reference_pass, sum_over_processes
-from ..held_out import Metrics, gain_metrics, prompts_in
-from ..pairs.batches import Batch, LabelCounts, is_text, loss_logged_as, model_inputs, pack_pairs, streamed_prompts
+from ..held_out import Metrics, gain_metrics
+from ..pairs.batches import (
+    Batch,
+    LabelCounts,
+    by_pair,
+    is_text,
+    loss_logged_as,
+    model_inputs,
+    pack_pairs,
+    prompt_codes,
+    streamed_prompts,
+)
 from ..pairs.labels import COLLATED_COLUMNS, LABELS, LOSS_INPUTS, LabelCollator, find_stakeholders
 from ..pairs.metrics import HeldOutPairs, by_stakeholder, pair_metrics
 from ..pairs.preparation import Pairs, tokenize_pairs
@@ -30,11 +40,7 @@ from .config import CGAODPOConfig
 from .losses import ScoredPairs, pair_gains, stakeholder_losses
 from .meter import PairMeter
 from .reference_cache import ReferenceCache
-
-# Correcting the gains costs about a tenth of the training time with this many training pairs to each held-out one.
-_TRAINING_PER_HELD_OUT_PAIR = 4
-_LEAST_STEPS_BETWEEN_CORRECTIONS = 10
-_PRIME = 2**24 - 3
+from .validation import Validation
 
 
 class CGAODPOTrainer(BaseTrainer, DPOTrainer):
@@ -47,7 +53,8 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         data_collator: Makes batches of tokenised pairs. By default TRL's. The stakeholders' labels are added to them.
         train_dataset: TRL's preference rows, each with a `stakeholder` (a name) or with `preferences` (a mapping from
             names to the probability that `chosen` is better).
-        eval_dataset: Held-out rows of the same kind, or a mapping from names to such data sets.
+        eval_dataset: Validation rows of the same kind, or a mapping from names to such data sets. They steer the final
+            correction and later epochs. Without them, a run of several epochs sets a tenth of its rows aside.
         processing_class: The tokenizer. By default the model's.
         compute_metrics: Computes more metrics from an evaluation's predictions, as in TRL.
         callbacks: More `TrainerCallback`s.
@@ -118,6 +125,7 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         self.data_collator: LabelCollator = LabelCollator(self.data_collator)
         self.meter = PairMeter(len(found), self._gradient_probe(), self.accelerator.mixed_precision == "fp16")
         self.reference_cache = ReferenceCache(self.ld_alpha)
+        self.validation = Validation(self)
         self.saved_state.parts |= {"meter/": self.meter, "known_pairs/": self.reference_cache}
         self.set_stakeholders(found)
         self.record_extras["beta"] = self.beta
@@ -136,6 +144,18 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         pairs = tokenize_pairs(dataset, tokenizer, args.max_length, keep_end=keep_end, processes=args.dataset_num_proc)
         return self.accept_rows(split, pairs, tokenizer)
 
+    @contextmanager
+    def around_training(self) -> Iterator[None]:
+        for name in ("validation", "correction"):
+            self.record_extras.pop(name, None)
+        with self.validation.choosing_pairs(), super().around_training():
+            yield
+            self.record_extras |= self.validation.finish()
+
+    @property
+    def has_honest_running_gains(self) -> bool:
+        return (self.state.epoch or 0) <= 1
+
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple:
         """One optimizer step's micro-batches, and the counts of their labels as `num_items_in_batch`."""
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
@@ -146,10 +166,9 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         with self.meter.micro_batch():
             loss = super().training_step(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
+            self.validation.check_running_gains()
             self.renegotiate(self.meter.finish_step(self.accelerator, is_first_epoch=self.state.epoch < 1))
             self.reference_cache.share()
-            if self.state.epoch >= 1 and len(self.stakeholders) > 1:
-                self._correct_gains(model)
         return loss
 
     def compute_loss(
@@ -173,10 +192,10 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         else:
             label_weights, value = self.label_counts.weigh(self.negotiator.weights, labels, losses, num_items_in_batch)
         if not is_training:
-            held_out = HeldOutPairs(inputs[LABELS], margins, losses, _prompt_codes(inputs))
+            held_out = HeldOutPairs(inputs[LABELS], margins, losses, prompt_codes(inputs))
             self.held_out_batches.append(held_out.gathered(self.accelerator))
 
-        log_probs = _by_pair(outputs.log_probs, inputs).flatten(1)
+        log_probs = by_pair(outputs.log_probs, inputs).flatten(1)
         loss = loss_logged_as(
             self.meter.weighted_objective(log_probs, gradients, label_weights), self.require_finite(value)
         )
@@ -198,8 +217,8 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
             routing = {"output_router_logits": True} if self.aux_loss_enabled else {}
             outputs = model(**model_inputs(inputs), **routing, labels=labels, use_cache=False, fused_lm_head=True)
         # On the CPU, the losses' many small operations launch no kernels and wait for no device.
-        log_probs = _by_pair(outputs.log_probs, inputs).detach().cpu()
-        squares = _by_pair(outputs.log_sum_sq_probs, inputs).detach().cpu() if self.args.use_weighting else log_probs
+        log_probs = by_pair(outputs.log_probs, inputs).detach().cpu()
+        squares = by_pair(outputs.log_sum_sq_probs, inputs).detach().cpu() if self.args.use_weighting else log_probs
         mask = torch.stack(inputs["completion_mask"].cpu().chunk(2), dim=1)
         return outputs, ScoredPairs(log_probs, reference.cpu(), mask, squares)
 
@@ -247,7 +266,7 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
 
     def _log_trl_metrics(self, inputs: Batch, outputs: Any, pairs: ScoredPairs) -> None:
         """The metrics of TRL's `DPOTrainer`, which take `chosen` for the better reply whatever the labels say."""
-        statistics = [_by_pair(outputs[name], inputs).float() for name in ("entropy", "mean_logits", "is_top1")]
+        statistics = [by_pair(outputs[name], inputs).float() for name in ("entropy", "mean_logits", "is_top1")]
         entropy, logits, is_top1 = torch.stack(statistics).detach().cpu()
         in_reply = pairs.completion_mask[..., 1:] > 0
         rewards, log_probs = self.beta * pairs.log_ratios(self.ld_alpha), pairs.reply_log_probs(self.ld_alpha)
@@ -264,37 +283,6 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         for name, (total, count) in zip(samples, sums.tolist(), strict=True):
             self.add_metric(name, total / max(count, 1))
         self.count_tokens(inputs["attention_mask"])
-
-    @torch.no_grad()
-    def _correct_gains(self, model: nn.Module) -> None:
-        """Pairs that were already trained on overstate the gains, so measure those on held-out pairs now and then."""
-        datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        if not (datasets := [dataset for dataset in datasets if isinstance(dataset, Dataset) and len(dataset)]):
-            warnings.warn("Pairs repeat: without an `eval_dataset`, gains include what was memorised.", stacklevel=1)
-            return
-        steps = _TRAINING_PER_HELD_OUT_PAIR * sum(map(len, datasets)) / self.get_total_train_batch_size(self.args)
-        if self.state.global_step % max(_LEAST_STEPS_BETWEEN_CORRECTIONS, math.ceil(steps)):
-            return
-        self.seen_prompts.validated |= prompts_in(self.eval_dataset)
-        model.eval()
-        gains = []
-        for inputs in (batch for dataset in datasets for batch in self.get_eval_dataloader(dataset)):
-            margins = self.score_pairs(model, inputs)[1].margins(self.beta, self.ld_alpha)
-            gains.append(self.accelerator.gather_for_metrics(pair_gains(inputs[LABELS], margins.to(inputs[LABELS]))))
-        model.train()
-        self.negotiator.correct_gains(torch.cat(gains).nanmean(dim=0).cpu().double().numpy())
-
-
-def _by_pair(scores: Tensor, inputs: Batch) -> Tensor:
-    """(B, 2, T) from the model's (2B, ·) scores of tokens. Prompt tuning puts virtual tokens before the real ones."""
-    return torch.stack(scores[:, 1 - inputs["input_ids"].size(1) :].chunk(2), dim=1)
-
-
-def _prompt_codes(inputs: Batch) -> Tensor:
-    """(B, 1) numbers that are equal for equal prompts, and small enough for float32."""
-    ids, in_prompt = inputs["input_ids"], inputs["attention_mask"] * (1 - inputs["completion_mask"])
-    terms = (ids + 1) * (in_prompt.cumsum(dim=1) * 40_503 % _PRIME) % _PRIME
-    return ((terms**2 % _PRIME * in_prompt).sum(dim=1, keepdim=True) % _PRIME).chunk(2)[0]
 
 
 def _split_padded(states: Tensor, sequences: int) -> Sequence[Tensor]:

@@ -21,8 +21,6 @@ class CGAOGRPOConfig(SharedOptions, NegotiationOptions, GRPOConfig):
         consensus_weight: Raise it to give a lone dissenter more, and a majority of allies less.
         conflict_weight: Raise it to keep opponents in separate coalitions. It hardly ever changes the weights.
         voting_weight: Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf values.
-        lookahead: How much the next step is expected to change the gains. Raise it for steadier weights, which make
-            up for an earlier loss more slowly.
         gain_floor: Gains much smaller than this count as equal. Raise it to react less to small gains.
         decay: The part of the running means that each update keeps. Raise it for steadier weights that react later.
         worst_group_rate: Raise it to make `worst_group` move weight to the worst off faster.

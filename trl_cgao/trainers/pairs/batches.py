@@ -13,6 +13,8 @@ from .labels import LABELS, LOSS_INPUTS, PROMPT_HASH, check_all_have_rows, count
 
 Batch = dict[str, Tensor]
 
+_PRIME = 2**24 - 3
+
 
 def model_inputs(batch: Batch) -> Batch:
     return {name: value for name, value in batch.items() if name not in LOSS_INPUTS}
@@ -26,6 +28,18 @@ def pack_pairs(input_ids: Tensor, keep: Tensor) -> Packing:
     """One row without padding, in which the two replies of a pair share their prompt."""
     size = len(input_ids) // 2
     return Packing.from_padded(input_ids, keep, [(pair, pair + size) for pair in range(size)])
+
+
+def by_pair(scores: Tensor, inputs: Batch) -> Tensor:
+    """(B, 2, T) from the model's (2B, ·) scores of tokens. Prompt tuning puts virtual tokens before the real ones."""
+    return torch.stack(scores[:, 1 - inputs["input_ids"].size(1) :].chunk(2), dim=1)
+
+
+def prompt_codes(inputs: Batch) -> Tensor:
+    """(B, 1) numbers that are equal for equal prompts, and small enough for float32."""
+    ids, in_prompt = inputs["input_ids"], inputs["attention_mask"] * (1 - inputs["completion_mask"])
+    terms = (ids + 1) * (in_prompt.cumsum(dim=1) * 40_503 % _PRIME) % _PRIME
+    return ((terms**2 % _PRIME * in_prompt).sum(dim=1, keepdim=True) % _PRIME).chunk(2)[0]
 
 
 def streamed_prompts(batches: list[Batch]) -> set[int]:

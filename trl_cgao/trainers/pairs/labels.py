@@ -13,6 +13,7 @@ from datasets import Dataset, IterableDataset
 from ...data.columns import Columns
 from ...data.names import check_no_stray_name, close_spelling
 from ...data.rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, TRL_COLUMN_ENDINGS, labels_of, separate_prompt
+from ...data.splits import label_rows
 from ...data.unread import IN_A_DATASET, check_labels_are_not_unread, check_prompt_is_not_unread, quoted
 from ...stakeholder import Stakeholder, Stakeholders, as_stakeholders
 
@@ -84,14 +85,7 @@ def find_stakeholders(given: Stakeholders | None, train_dataset: Any, eval_datas
 
 def count_labels(dataset: Dataset | IterableDataset, name: str, names: list[str]) -> Counter[str]:
     """The number of rows on which each stakeholder has an opinion. Of a stream, only the first row is read."""
-    if isinstance(dataset, IterableDataset):
-        rows: Iterable[dict[str, Any]] = dataset.take(1)
-    elif columns := [column for column in LABEL_COLUMNS if column in dataset.column_names]:
-        # A part at a time, since a row has a label or a null for each of perhaps hundreds of stakeholders.
-        parts = dataset.select_columns(columns).with_format("arrow").iter(1000)
-        rows = (row for part in parts for row in part.to_pylist())
-    else:
-        rows = [{}] * len(dataset)
+    rows = dataset.take(1) if isinstance(dataset, IterableDataset) else label_rows(dataset)
     counts = Counter[str]()
     for index, row in enumerate(rows):
         try:

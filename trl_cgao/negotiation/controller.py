@@ -1,0 +1,58 @@
+"""The feedback from gains to weights: a proportional-integral controller on each stakeholder's shortfall.
+
+A shortfall is how far a gain lies below what it is due. A debt is the sum of the past shortfalls, and grows for as long
+as one lasts, so a loss is repaid. The present shortfall acts too, since gains respond late and a debt alone would make
+them swing (Stooke et al., 2020). One controller serves the fair division of gains, and another each `min_gain`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# The pressure from a shortfall of 1, and the debt that it adds in one update.
+_PROPORTIONAL_RATE, _INTEGRAL_RATE = 2.0, 0.08
+# A bounded debt is soon repaid, once a shortfall that nothing could cure has ended.
+_LARGEST_DEBT = 4.0
+# Gains count as at least this many standard errors in size, so that noise and swings make small shortfalls.
+_STANDARD_ERRORS = 12.0
+
+
+class Feedback(NamedTuple):
+    """A controller's answer to the present gains: its `pressure` on the weights, and the `debts` after this update."""
+
+    pressure: np.ndarray
+    debts: np.ndarray
+
+
+def gain_sizes(gains: np.ndarray, errors: np.ndarray, gain_floor: float) -> np.ndarray:
+    """The units in which shortfalls are measured, from gains and their standard `errors`."""
+    return np.abs(gains) + _STANDARD_ERRORS * errors + gain_floor
+
+
+def fair_priorities(gains: np.ndarray, sizes: np.ndarray, claims: np.ndarray, debts: np.ndarray) -> Feedback:
+    """How much each stakeholder's claim counts. The pressures are these priorities, whose mean by claim is 1.
+
+    The loss −Σ claims·log(gains) is lowest where priority times gain is the same for everyone. So a stakeholder is due
+    that common product over its priority, which is never below 0.
+    """
+    settled = _normalised(debts, claims)
+    due = max(0, np.average(settled * gains, weights=claims)) / settled
+    shortfalls = np.clip((due - gains) / sizes.mean(), -1, 1)
+    debts = debts + _INTEGRAL_RATE * shortfalls
+    debts = np.maximum(debts - debts.max(), -_LARGEST_DEBT)
+    return Feedback(_normalised(debts + _PROPORTIONAL_RATE * shortfalls, claims), debts)
+
+
+def min_gain_multipliers(gains: np.ndarray, sizes: np.ndarray, aims: np.ndarray, debts: np.ndarray) -> Feedback:
+    """What to add to each weight to hold its gain above its aim. The pressures are these Lagrange multipliers.
+
+    An aim of NaN stands for none.
+    """
+    shortfalls = np.clip((aims - gains) / sizes, -1, 1)
+    debts = np.nan_to_num(np.clip(debts + _INTEGRAL_RATE * shortfalls, 0, _LARGEST_DEBT))
+    return Feedback(np.nan_to_num(np.maximum(debts + _PROPORTIONAL_RATE * shortfalls, 0)), debts)
+
+
+def _normalised(log_priorities: np.ndarray, claims: np.ndarray) -> np.ndarray:
+    priorities = np.exp(log_priorities - log_priorities.max())
+    return priorities / np.average(priorities, weights=claims)

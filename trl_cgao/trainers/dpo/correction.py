@@ -1,0 +1,148 @@
+"""The final correction: the least move of an adapter that leaves every stakeholder clearly above the reference."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from ...intervals import mean_and_error
+
+# A gain is clear at this many standard errors.
+_CLEAR = 2.0
+# A move that repairs only in part must bring this many, or it would mostly fit the noise of the validation pairs.
+_LEAST_PARTIAL_REPAIR = 1.0
+# Each direction costs a pass over the validation pairs, so only the worst-off stakeholders give one.
+_MOST_DIRECTIONS = 8
+# A trial move changes the margins by this part of their size: enough to stand out from rounding, and still linear.
+_TRIAL_SIZE = 0.5
+# What a change as large as the margins themselves costs, in standard errors. It makes the least repair the best.
+_COST_OF_CHANGE = 0.2
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of the gains of the n stakeholders that a correction must protect.
+
+    Attributes:
+        labels: (P, n) on the validation pairs, with NaN for no opinion.
+        prompts: (P,) numbers that are equal for equal prompts.
+        margins: (P,) the trained model's.
+        running_gains: (n,) the gains on the last training pairs, measured before they were trained on.
+        running_counts: (n,) on how many such pairs. 0 if they are no evidence.
+        min_gains: (n,) with NaN for none.
+        is_entitled: (n,) who must end above 0.
+    """
+
+    labels: np.ndarray
+    prompts: np.ndarray
+    margins: np.ndarray
+    running_gains: np.ndarray
+    running_counts: np.ndarray
+    min_gains: np.ndarray
+    is_entitled: np.ndarray
+
+    def z_scores(self) -> Callable[[np.ndarray], np.ndarray]:
+        """A function of new margins (P,): by how many standard errors each gain would be above what it must be."""
+        gains, errors = self._gains(self.margins)
+        # The validation pairs may differ from the rest by chance, so the running gains count too, by their number.
+        trust = self.running_counts / (self.running_counts + (~np.isnan(self.labels)).sum(axis=0))
+        offsets, narrowing = trust * (self.running_gains - gains), np.sqrt(1 - trust)
+        # A minimum gain is kept as far as it is met. Chasing one that is out of reach would sacrifice the others.
+        kept = np.minimum(self.min_gains, gains + offsets - _CLEAR * narrowing * errors)
+        bars = np.where(self.is_entitled, np.fmax(kept, 0), kept)
+
+        def of(margins: np.ndarray) -> np.ndarray:
+            gains, errors = self._gains(margins)
+            return (gains + offsets - bars) / np.maximum(narrowing * errors, 1e-9)
+
+        return of
+
+    def _gains(self, margins: np.ndarray) -> np.ndarray:
+        """(2, n) each mean gain and its standard error."""
+        gains = (2 * self.labels - 1) * np.tanh(margins / 2)[:, None]
+        known = ~np.isnan(gains)
+        return np.array(
+            [mean_and_error(own[has], self.prompts[has]) for own, has in zip(gains.T, known.T, strict=True)]
+        ).T
+
+
+def correct(
+    weights: list[Tensor],
+    evidence: Evidence,
+    gradient_for: Callable[[int], list[Tensor]],
+    measure_margins: Callable[[], np.ndarray],
+) -> np.ndarray | None:
+    """Move `weights` if someone is not clearly above the reference, and a move helps.
+
+    Args:
+        gradient_for: The gradient in `weights` of the mean margin of the replies that a stakeholder prefers.
+        measure_margins: (P,) the margins of the validation pairs under the present `weights`.
+
+    Returns:
+        The margins after the move, or None if `weights` are as they were.
+    """
+    z_scores, margins = evidence.z_scores(), evidence.margins
+    worst, size = z_scores(margins).min(), np.sqrt(np.mean(margins**2))
+    if worst >= _CLEAR - 1e-6 or size == 0:
+        return None
+    trained = [weight.detach().clone() for weight in weights]
+
+    def move_by(step: list[Tensor]) -> None:
+        for weight, start, change in zip(weights, trained, step, strict=True):
+            weight.data.copy_(start + change)
+
+    def is_worthwhile(moved: np.ndarray) -> bool:
+        # The measured margins differ a little from those that were solved for.
+        return z_scores(moved).min() >= max(min(_CLEAR - 0.5, worst + _LEAST_PARTIAL_REPAIR), worst + 1e-3)
+
+    gradients = map(gradient_for, np.argsort(z_scores(margins))[:_MOST_DIRECTIONS].tolist())
+    directions = [_scaled_to_raise(gradient, _TRIAL_SIZE * size) for gradient in gradients]
+    result = None
+    try:
+        effects = np.zeros((len(margins), len(directions)))
+        for index, direction in enumerate(directions):
+            move_by(direction)
+            effects[:, index] = measure_margins() - margins
+        amounts = least_repair(z_scores, margins, effects)
+        if is_worthwhile(margins + effects @ amounts):
+            stacks = (torch.stack(parts, dim=-1) for parts in zip(*directions, strict=True))
+            move_by([stack @ torch.from_numpy(amounts).to(stack) for stack in stacks])
+            result = moved if is_worthwhile(moved := measure_margins()) else None
+    finally:
+        if result is None:
+            move_by([torch.zeros_like(weight) for weight in trained])
+    return result
+
+
+def least_repair(z_scores: Callable[[np.ndarray], np.ndarray], margins: np.ndarray, effects: np.ndarray) -> np.ndarray:
+    """How far to go in each of k directions, whose `effects` (P, k) on the margins are taken to add up.
+
+    It raises the lowest z-score until it is clear, with the least change to the margins, and never changes them by more
+    than their own size.
+    """
+    squared_change = effects.T @ effects / (margins @ margins)
+
+    def change(amounts: np.ndarray) -> float:
+        return amounts @ squared_change @ amounts + 1e-3 * amounts @ amounts
+
+    # The last variable is the lowest z-score.
+    solution = minimize(
+        lambda x: _COST_OF_CHANGE * change(x[:-1]) - x[-1],
+        np.append(np.zeros(effects.shape[1]), z_scores(margins).min()),
+        bounds=[(None, None)] * effects.shape[1] + [(None, _CLEAR)],
+        constraints={
+            "type": "ineq",
+            "fun": lambda x: np.append(z_scores(margins + effects @ x[:-1]) - x[-1], 1 - change(x[:-1])),
+        },
+        method="SLSQP",
+    )
+    return solution.x[:-1]
+
+
+def _scaled_to_raise(gradient: list[Tensor], rise: float) -> list[Tensor]:
+    """The step along `gradient` that raises its function by `rise`, to first order."""
+    squared_norm = sum(part.float().square().sum().item() for part in gradient)
+    return [part * (rise / squared_norm if squared_norm else 0) for part in gradient]

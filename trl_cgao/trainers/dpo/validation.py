@@ -1,0 +1,214 @@
+"""What DPO does with pairs that it does not train on: it keeps the running gains honest, and checks the result."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from accelerate.utils import is_peft_model
+from datasets import Dataset
+from torch import Tensor
+
+from ...data.rows import labels_of
+from ...data.seen_prompts import without_prompts
+from ...data.splits import label_rows, split_pairs, warn_of_too_few
+from ...intervals import FEWEST_PROMPTS
+from ...records import Record
+from ...temporary import temporarily
+from ..held_out import gain_metrics, prompts_in
+from ..pairs.batches import LabelCounts, by_pair, prompt_codes
+from ..pairs.labels import LABELS, count_labels
+from .correction import Evidence, correct
+from .losses import pair_gains
+
+if TYPE_CHECKING:
+    from .trainer import CGAODPOTrainer
+
+logger = logging.getLogger(__name__)
+
+_FRACTION_TO_SET_ASIDE = 0.1
+# Checking the gains costs about a tenth of the training time with this many training pairs to each validation pair.
+_TRAINING_PER_VALIDATION_PAIR = 4
+_LEAST_STEPS_BETWEEN_CHECKS = 10
+_PAIRS_IN_A_DIRECTION = 192
+_NO_VALIDATION = (
+    "Pairs repeat and none could be set aside, so the gains include what was memorised. Give an `eval_dataset`."
+)
+
+
+class Measured(NamedTuple):
+    """P validation pairs: their `labels` (P, n), `margins` (P,), and numbers that are equal for equal `prompts`."""
+
+    labels: np.ndarray
+    margins: np.ndarray
+    prompts: np.ndarray
+
+    @property
+    def gains(self) -> np.ndarray:
+        """(P, n) with NaN for no opinion."""
+        return pair_gains(torch.from_numpy(self.labels), torch.from_numpy(self.margins)[:, None]).numpy()
+
+
+class Validation:
+    """The validation pairs of one call of `train`. They are those of `eval_dataset` whose prompts are not trained on.
+
+    Attributes:
+        datasets: The pairs, or an empty list.
+    """
+
+    def __init__(self, trainer: "CGAODPOTrainer") -> None:
+        self._trainer = trainer
+        self.datasets: list[Dataset] = []
+
+    @contextmanager
+    def choosing_pairs(self) -> Iterator[None]:
+        """Around training. If it needs validation pairs and has none, some training pairs are set aside."""
+        trainer = self._trainer
+        given = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
+        trained = prompts_in(trainer.train_dataset)
+        unseen = (without_prompts(own, trained) for own in given if isinstance(own, Dataset))
+        self.datasets = [own for own in unseen if len(own)] if len(trainer.stakeholders) > 1 else []
+        replaced = self._set_aside() if self._steers and not self.datasets and self._pairs_repeat() else {}
+        if self._steers and self.datasets:
+            trainer.seen_prompts.validated |= prompts_in(dict(enumerate(self.datasets)))
+        with temporarily(trainer, **replaced):
+            yield
+
+    def check_running_gains(self) -> None:
+        """Once pairs repeat, their gains include what was memorised. So the validation pairs are measured at times."""
+        trainer, state = self._trainer, self._trainer.state
+        if state.epoch < 1:
+            return
+        if not self.datasets:
+            if self._steers:
+                warnings.warn(_NO_VALIDATION, stacklevel=1)
+            return
+        pairs_in_a_step = trainer.get_total_train_batch_size(trainer.args)
+        steps = math.ceil(_TRAINING_PER_VALIDATION_PAIR * sum(map(len, self.datasets)) / pairs_in_a_step)
+        if state.global_step % max(_LEAST_STEPS_BETWEEN_CHECKS, steps) == 0 or state.global_step + 1 == state.max_steps:
+            trainer.negotiator.correct_gains(np.ma.masked_invalid(self._measure().gains).mean(axis=0).filled(np.nan))
+
+    def finish(self) -> Record:
+        """Measure the trained model, and correct it if need be. Returns entries for the run's record."""
+        if not (self._steers and self.datasets):
+            return {}
+        measured, entries = self._measure(), {}
+        if self._trainer.args.corrects_at_end:
+            entries["correction"], measured = self._correct(measured)
+        return entries | {"validation": self._gain_metrics(measured)}
+
+    @property
+    def _steers(self) -> bool:
+        """Whether the gains decide the weights."""
+        stakeholders = self._trainer.stakeholders
+        follows_gains = (
+            self._trainer.args.weighting_rule.needs_gains and sum(s.entitlement > 0 for s in stakeholders) > 1
+        )
+        return follows_gains or (len(stakeholders) > 1 and any(s.min_gain is not None for s in stakeholders))
+
+    def _pairs_repeat(self) -> bool:
+        trainer, args = self._trainer, self._trainer.args
+        if not isinstance(trainer.train_dataset, Dataset):
+            return False
+        steps_in_epoch = math.ceil(len(trainer.train_dataset) / trainer.get_total_train_batch_size(args))
+        return args.max_steps > steps_in_epoch if args.max_steps > 0 else args.num_train_epochs > 1
+
+    def _set_aside(self) -> dict:
+        """Take validation pairs from the training data. Returns the trainer's attributes for training on the rest."""
+        trainer, names = self._trainer, self._trainer.stakeholder_names
+        # A resumed run, or an earlier stage, may have trained on them.
+        candidates = split_pairs(trainer.train_dataset, _FRACTION_TO_SET_ASIDE, test=0)["validation"]
+        validation = without_prompts(candidates, trainer.seen_prompts.trained)
+        rest = without_prompts(trainer.train_dataset, prompts_in(validation))
+        if (
+            len(prompts_in(validation)) < FEWEST_PROMPTS
+            or set(names) - count_labels(rest, "train_dataset", names).keys()
+        ):
+            return {}
+        logger.warning(
+            "Pairs will repeat, so %d of %d are set aside to measure gains. Give an `eval_dataset` to train on all.",
+            *map(len, (validation, trainer.train_dataset)),
+        )
+        warn_of_too_few(validation, names, "the pairs set aside")
+        self.datasets = [validation]
+        # Checkpoints know the data as it was given.
+        trainer.all_settings()
+        return {"train_dataset": rest, "label_counts": LabelCounts(rest, names)}
+
+    @torch.no_grad()
+    def _measure(self) -> Measured:
+        trainer, parts = self._trainer, []
+        model, was_training = trainer.model_wrapped, trainer.model.training
+        model.eval()
+        for inputs in (batch for dataset in self.datasets for batch in trainer.get_eval_dataloader(dataset)):
+            margins = trainer.score_pairs(model, inputs)[1].margins(trainer.beta, trainer.ld_alpha)[:, 0]
+            own = [inputs[LABELS], margins.to(inputs[LABELS]), prompt_codes(inputs)[:, 0]]
+            parts.append(trainer.accelerator.gather_for_metrics(own))
+        model.train(was_training)
+        return Measured(*(torch.cat(part).cpu().double().numpy() for part in zip(*parts, strict=True)))
+
+    def _gain_metrics(self, measured: Measured) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, gains in zip(self._trainer.stakeholder_names, measured.gains.T, strict=True):
+            if (known := ~np.isnan(gains)).any():
+                own = gain_metrics(gains[known], measured.prompts[known])
+                metrics |= {f"{metric}/{name}": value for metric, value in own.items()}
+        return metrics
+
+    def _correct(self, measured: Measured) -> tuple[Record, Measured]:
+        trainer, negotiator = self._trainer, self._trainer.negotiator
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or not is_peft_model(trainer.model):
+            return {"outcome": "unsupported"}, measured
+        prompts = np.array([len(set(measured.prompts[~np.isnan(own)])) for own in measured.labels.T])
+        is_entitled = (negotiator.entitlements > 0) & ~negotiator.null_players
+        protected = np.flatnonzero((is_entitled | ~np.isnan(negotiator.min_gains)) & (prompts >= FEWEST_PROMPTS))
+        if not len(protected):
+            return {"outcome": "unchanged"}, measured
+        # The running gains describe the last weights, and are honest only in the first epoch.
+        are_evidence = trainer.has_honest_running_gains and not trainer.args.load_best_model_at_end
+        by_stakeholder = negotiator.gains, negotiator.state["counts"] * are_evidence, negotiator.min_gains, is_entitled
+        evidence = Evidence(
+            measured.labels[:, protected],
+            measured.prompts,
+            measured.margins,
+            *(own[protected] for own in by_stakeholder),
+        )
+        weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        margins = correct(
+            weights, evidence, lambda index: self._gradient(protected[index], weights), lambda: self._measure().margins
+        )
+        if margins is None:
+            return {"outcome": "unchanged"}, measured
+        size = float(np.linalg.norm(margins - measured.margins) / np.linalg.norm(measured.margins))
+        return {"outcome": "moved", "size": size, "before": self._gain_metrics(measured)}, measured._replace(
+            margins=margins
+        )
+
+    def _gradient(self, stakeholder: int, weights: list[Tensor]) -> list[Tensor]:
+        """The gradient of the mean margin of the replies that a stakeholder prefers, on some of its training pairs.
+
+        That of its loss would vanish on pairs that the model has memorised.
+        """
+        trainer, names = self._trainer, self._trainer.stakeholder_names
+        pairs = trainer.train_dataset
+        if not isinstance(pairs, Dataset):
+            pairs = Dataset.from_list(list(pairs.take(_PAIRS_IN_A_DIRECTION * len(names))))
+        labels = (labels_of(row).get(names[stakeholder], 0.5) for row in label_rows(pairs))
+        own = [row for row, label in enumerate(labels) if label != 0.5]
+        rows = np.random.default_rng(trainer.args.seed).permutation(own)[:_PAIRS_IN_A_DIRECTION]
+        # As in a training step, so that it needs no more memory.
+        with temporarily(trainer.args, per_device_eval_batch_size=trainer.args.per_device_train_batch_size):
+            batches = trainer.get_eval_dataloader(pairs.select(rows)) if len(rows) else []
+        was_training = trainer.model.training
+        trainer.model.train().zero_grad()
+        for inputs in batches:
+            log_probs = by_pair(trainer.score_pairs(trainer.model, inputs)[0].log_probs, inputs).sum(dim=2)
+            votes = (2 * inputs[LABELS][:, stakeholder] - 1).to(log_probs)
+            (trainer.beta * votes @ (log_probs[:, 0] - log_probs[:, 1])).backward()
+        sums = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        trainer.model.train(was_training).zero_grad()
+        return [part / max(1, len(rows)) for part in trainer.accelerator.reduce(sums, "sum")]
