@@ -70,6 +70,7 @@ def run(method, model, folder, resume=None, evaluate_first=False, **options):
         "own_copy": [] if trainer.is_sharded else [weight.sum().item() for weight in trainer.model.parameters()],
         "loss": logged(trainer, "loss"),
         "weights": list(record.get("weights", {}).values()),
+        "correction": record.get("correction", {}).get("outcome"),
         "agreement": record.get("agreement"),
         "metrics": {key: value for key, value in metrics.items() if "cgao/" in key},
     }

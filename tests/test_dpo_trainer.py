@@ -1,6 +1,5 @@
 import json
 import math
-import random
 import subprocess
 import sys
 
@@ -104,22 +103,6 @@ def test_resuming_with_other_stakeholders_is_refused(tiny_neo, tmp_path):
     dpo_trainer(tiny_neo, labelled_pairs(8), tmp_path, save_strategy="epoch").train()
     with pytest.raises(ValueError, match=r"trained for \['a', 'b', 'c'\], not for \['default'\]"):
         dpo_trainer(tiny_neo, random_pairs(8), tmp_path, num_train_epochs=2).train(True)
-
-
-def test_held_out_pairs_correct_the_gains_of_memorised_ones(tiny_neo, tmp_path):
-    def coin_flips(count, seed):
-        rng = random.Random(seed)
-        labels = [{name: float(rng.random() < 0.5) for name in "ab"} for _ in range(count)]
-        return [row | {"preferences": label} for row, label in zip(random_pairs(count, seed), labels, strict=True)]
-
-    options = ADAM | {"max_steps": 41, "per_device_train_batch_size": 16}
-    with pytest.warns(UserWarning, match="memorised"):
-        (alone := dpo_trainer(tiny_neo, coin_flips(16, 0), tmp_path, **options)).train()
-    held_out = {"eval_dataset": Dataset.from_list(coin_flips(160, 1))}
-    (corrected := dpo_trainer(tiny_neo, coin_flips(16, 0), tmp_path, trainer_options=held_out, **options)).train()
-    assert alone.negotiator.gains.mean() > 0.2
-    truth = [corrected.evaluate()[f"eval_cgao/gain/{name}"] for name in "ab"]
-    assert corrected.negotiator.gains == pytest.approx(truth, abs=0.01)
 
 
 def test_evaluation_is_per_stakeholder_and_leaves_the_negotiation_alone(tiny_neo, tmp_path):

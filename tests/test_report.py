@@ -75,7 +75,7 @@ def measured(name, **gains):
     [
         ({"a": 0.2, "b": 0.3}, "Every stakeholder gained."),
         ({"a": 0.05, "b": -0.05}, "No stakeholder's gain can be told from noise."),
-        ({"a": 0.2, "b": -0.2, "c": 0, "d": 0.3}, "Worse off: b (-0.300). Better off: a and d. Too close to call: c."),
+        ({"a": 0.2, "b": -0.2, "c": 0, "d": 0.3}, "Worse off: b (-0.200). Better off: a and d. Too close to call: c."),
     ],
 )
 def test_the_verdict_claims_only_what_the_intervals_show(gains, verdict):

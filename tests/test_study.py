@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy import stats
 from tiny import dpo_trainer, labelled_pairs, lora, relative_error, update_of
 
 
@@ -32,19 +31,26 @@ def test_reusing_the_trunk_changes_no_update(study, tiny_neo, tmp_path):
 
 @pytest.mark.parametrize("learner", ["DPO", "GRPO"])
 def test_the_simulation_finds_the_known_optimum_and_cgao_comes_near_it(study, learner):
-    bandit = study("bandit").Bandit("two opposed", learner, 256, seed=0)
-    runs = study("figures").Runs([bandit.rivals({})])
-    worst = {method: runs.worst(method).item() for method in ("uniform", "cgao", "hindsight")}
+    results = study("contest").Contest("two opposed", learner, 256, seed=0).rivals({})
+    worst = {method: gains.min() for method, gains in results.items()}
     # Halfway between two directions at cosine −0.6.
     assert worst["hindsight"] == pytest.approx((0.4 / 2) ** 0.5, abs=0.04)
     assert worst["cgao"] > 0.85 * worst["hindsight"] > 2 * worst["uniform"]
-    assert bandit.kl(bandit.at_budget(bandit.alone[0])) == pytest.approx(0.3, rel=1e-3)
 
 
-def test_an_interval_over_seeds_is_students(study):
-    values = np.array([0.1, 0.5, 0.2])
-    low, high = stats.ttest_1samp(values, 0).confidence_interval()
-    assert study("figures").half_width(values[:, None]) == pytest.approx((high - low) / 2)
+def test_folds_narrow_the_error_of_a_gain_and_seeds_on_the_same_prompts_do_not(study):
+    runs = [{"gain": {"a": 0.1}, "gain_error": {"a": 0.02}}] * 4
+    assert study("figures").gain_of("a", runs, are_folds=True) == pytest.approx((0.1, 0.01))
+    assert study("figures").gain_of("a", runs, are_folds=False) == pytest.approx((0.1, 0.02))
+
+
+def test_the_page_gets_its_table_and_picture_and_keeps_its_prose(study, tmp_path):
+    runs = [{"gain": {"a": gain, "b": 0.2}, "gain_error": {"a": 0.0, "b": 0.01}} for gain in (-0.1, 0.3)]
+    (page := tmp_path / "results.md").write_text("Before\n<!-- un_votes -->old<!-- end -->\nAfter")
+    study("page").rewrite(page, {"un_votes": {"pooled": runs, "cgao": runs}})
+    assert "| CGAO | +0.100 ± 0.200 | +0.200 ± 0.010 | +0.050 | +0.150 | 1 of 2 |" in (text := page.read_text("utf-8"))
+    assert text.startswith("Before") and text.endswith("After") and "old" not in text
+    assert (tmp_path / "un_votes.svg").exists()
 
 
 def test_a_finished_run_is_not_made_again(study, tmp_path):

@@ -58,6 +58,7 @@ def check_agree_and_resume(case, first, second):
     assert first["precision"] == ("no" if case.precision == "float32" else "bf16")
     assert first["fast"] == (case.setup != "zero3" and case.tuning != "plain")
     assert first == second
+    assert case.tuning != "corrected" or first["correction"] == "moved"
     if case.resumes:
         check_resumed(first)
 

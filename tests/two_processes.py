@@ -15,8 +15,9 @@ from accelerate import DistributedType, PartialState
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.state import AcceleratorState
 from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
+from datasets import Dataset
 from scenarios import BFLOAT16_LORA, FULL_FINE_TUNING, METHODS, ONLINE, REENTRANT, held_out_rows, run, run_and_resume
-from tiny import lora, save_tiny_model
+from tiny import lora, random_pairs, save_tiny_model
 
 RECIPES = Path(__file__).parents[1] / "recipes" / "accelerate"
 SETUPS = {
@@ -27,10 +28,15 @@ SETUPS = {
 }
 # FSDP2 keeps these weights apart from those of the blocks, and leaves them gathered after a forward pass.
 _OUTSIDE_THE_BLOCKS = lora(target_modules=["embed_tokens", "q_proj"], modules_to_save=["model.norm"])
+# Validation pairs on which `a` has changed its mind, so that the final correction must act. Their number is odd.
+_AGAINST_TRAINING = [row | {"preferences": {"a": 0.0}} for row in random_pairs(41, seed=2)]
 TUNINGS = {
     "lora": {},
     "full": FULL_FINE_TUNING,
     "reentrant": REENTRANT,
+    "corrected": {
+        "trainer_options": {"eval_dataset": Dataset.from_list(_AGAINST_TRAINING)},
+    },
     "plain": {"fast_forward": False},
     "outside_the_blocks": {"peft": _OUTSIDE_THE_BLOCKS, "learning_rate": 0.02},
     # With this start, the reference is a second adapter.
@@ -71,6 +77,7 @@ _OTHER_LAYOUTS = [("untied", "lora"), ("untied", "full"), ("tied", "full")]
 CASES = [
     *(Case(setup, method, precision) for setup in SETUPS for method in METHODS for precision in PRECISIONS),
     *(Case(setup, "DPO", "bf16", "untied", "full") for setup in ("ddp", "zero2", "zero3")),
+    Case("ddp", "DPO", "float32", "tied", "corrected"),
     *(Case("fsdp2", "DPO", precision, *layout) for precision in PRECISIONS for layout in _OTHER_LAYOUTS),
     *(Case("fsdp2", "Reward", "bf16", *layout) for layout in _OTHER_LAYOUTS),
     Case("fsdp2", "Reward", "float32", "untied", "full"),

@@ -1,4 +1,4 @@
-"""Runs what is missing of the study, and rewrites the tables of docs/results.md.
+"""Runs what is missing of the study, and rewrites the tables and the picture of docs/results.md.
 
 Started several times at once, the processes share the work. One with a single thread for each core is fastest.
 """
@@ -9,9 +9,11 @@ from pathlib import Path
 import datasets
 import transformers
 from filelock import FileLock
-from page import rewrite_tables
+from page import rewrite
 from parts import PARTS
 from store import Store
+
+from trl_cgao.hardware import has_accelerator, tune_cpu
 
 
 def main() -> None:
@@ -21,13 +23,15 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="by default all")
     parser.add_argument("--page", type=Path, default=Path(__file__).parents[2] / "docs/results.md")
     options = parser.parse_args()
+    if not has_accelerator():
+        tune_cpu()
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     for waits in (False, True):
         store = Store(options.output_dir.resolve(), options.data_root, waits)
         results = {part: PARTS[part](store) for part in options.parts}
     with FileLock(options.output_dir / "page.lock"):
-        rewrite_tables(options.page, results)
+        rewrite(options.page, results)
 
 
 main()

@@ -1,4 +1,4 @@
-"""GPT-Neo's lower layers, computed once for each pair. With LoRA only above them, no run could change their output."""
+"""A model's lower layers, computed once for each pair. With LoRA only above them, no run could change their output."""
 
 import hashlib
 from collections.abc import Callable

@@ -19,6 +19,13 @@ GRIDS = {
     "worst_group": [{"weighting": "worst_group", "worst_group_rate": rate} for rate in (0.01, 0.1, 1, 10, 100)],
     "nash": [{"weighting": "nash", "decay": decay} for decay in (0.7, 0.9, 0.97, 0.995, 1)],
 }
+ON_REAL_DATA = {
+    "pooled": {"weighting": "pooled"},
+    "uniform": {"weighting": "fixed"},
+    # The best of 0.03, 0.1, 0.3 and 1 on the validation split of the UN votes.
+    "worst_group": {"weighting": "worst_group", "worst_group_rate": 0.03},
+    "cgao": {},
+}
 ABLATIONS = {
     "without Shapley": {},
     "without coalitions": {},

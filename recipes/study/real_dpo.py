@@ -40,7 +40,7 @@ def run(name: str, seed: int, store: Store, split: str = "test", variant: str = 
         metrics = trainer.evaluate(as_dataset(splits[split]), metric_key_prefix=split)
     record, names = trainer.record(), trainer.stakeholder_names
     figures = {kind: {own: metrics[f"{split}_cgao/{kind}/{own}"] for own in names} for kind in ("gain", "gain_error")}
-    return figures | {key: record.get(key) for key in ("mean_weights", "correction", "history")}
+    return figures | {key: record.get(key) for key in ("mean_weights", "validation", "correction")}
 
 
 def build_trainer(setting: Setting, splits: Splits, folder: str, variant: str = "", **options: Any) -> CGAODPOTrainer:

@@ -14,7 +14,10 @@ _PROPORTIONAL_RATE, _INTEGRAL_RATE = 2.0, 0.08
 # A bounded debt is soon repaid, once a shortfall that nothing could cure has ended.
 _LARGEST_DEBT = 4.0
 # Gains count as at least this many standard errors in size, so that noise and swings make small shortfalls.
-_STANDARD_ERRORS = 12.0
+# A minimum gain needs fewer, since its multiplier only ever pushes one way.
+_STANDARD_ERRORS, _STANDARD_ERRORS_AT_MINIMUM = 12.0, 3.0
+# Gains are measured with noise, so aiming at a minimum gain itself would miss it half of the time.
+_HEADROOM = 0.2
 
 
 class Feedback(NamedTuple):
@@ -43,14 +46,18 @@ def fair_priorities(gains: np.ndarray, sizes: np.ndarray, claims: np.ndarray, de
     return Feedback(_normalised(debts + _PROPORTIONAL_RATE * shortfalls, claims), debts)
 
 
-def min_gain_multipliers(gains: np.ndarray, sizes: np.ndarray, aims: np.ndarray, debts: np.ndarray) -> Feedback:
-    """What to add to each weight to hold its gain above its aim. The pressures are these Lagrange multipliers.
+def min_gain_multipliers(
+    gains: np.ndarray, errors: np.ndarray, min_gains: np.ndarray, gain_floor: float, debts: np.ndarray
+) -> Feedback:
+    """What to add to each weight to hold its gain above its minimum. The pressures are these Lagrange multipliers.
 
-    An aim of NaN stands for none.
+    A minimum of NaN stands for none.
     """
-    shortfalls = np.clip((aims - gains) / sizes, -1, 1)
-    debts = np.nan_to_num(np.clip(debts + _INTEGRAL_RATE * shortfalls, 0, _LARGEST_DEBT))
-    return Feedback(np.nan_to_num(np.maximum(debts + _PROPORTIONAL_RATE * shortfalls, 0)), debts)
+    aims = min_gains + _HEADROOM * np.abs(min_gains) + gain_floor
+    sizes = np.abs(min_gains) + _STANDARD_ERRORS_AT_MINIMUM * errors + gain_floor
+    shortfalls = np.nan_to_num(np.clip((aims - gains) / sizes, -1, 1))
+    debts = np.clip(debts + _INTEGRAL_RATE * shortfalls, 0, _LARGEST_DEBT)
+    return Feedback(np.maximum(debts + _PROPORTIONAL_RATE * shortfalls, 0), debts)
 
 
 def _normalised(log_priorities: np.ndarray, claims: np.ndarray) -> np.ndarray:

@@ -15,10 +15,11 @@ def add_products(bins: np.ndarray, products: np.ndarray) -> np.ndarray:
     return bins
 
 
-def cosine_intervals(bins: np.ndarray) -> np.ndarray:
+def cosine_intervals(bins: np.ndarray, hidden_noise: float) -> np.ndarray:
     """(n, n, 2) each cosine and the half-width of its 95% interval, by the jackknife.
 
     They are NaN for a stakeholder whose own direction cannot be told from noise, since a cosine divides by its length.
+    `hidden_noise` is how many times larger the errors are than the differences between the bins suggest.
     """
     reach, own = standard_errors_for(BINS), np.einsum("bii->bi", bins)
     is_clear = own.mean(axis=0) > reach * own.std(axis=0, ddof=1) / BINS**0.5
@@ -27,5 +28,5 @@ def cosine_intervals(bins: np.ndarray) -> np.ndarray:
     squares = np.einsum("bii->bi", sums)
     lengths = np.sqrt(np.where(is_clear & (squares > 0), squares, np.nan))
     cosines = sums / (lengths[:, :, None] * lengths[:, None])
-    errors = cosines[1:].std(axis=0) * (BINS - 1) ** 0.5
+    errors = cosines[1:].std(axis=0) * (BINS - 1) ** 0.5 * hidden_noise
     return np.stack([np.clip(cosines[0], -1, 1), reach * errors], axis=2)

@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from ..stakeholder import Stakeholder
-from .controller import gain_sizes, min_gain_multipliers
-from .cosines import BINS, add_products
+from .controller import min_gain_multipliers
+from .cosines import BINS, add_products, cosine_intervals
 from .negotiate import negotiate
 from .options import NegotiationOptions
 from .random_labels import looks_random, shows_signal
@@ -56,6 +56,8 @@ class Negotiator(ABC):
 
     # See `looks_random`.
     clear_z_score: ClassVar[float]
+    # See `cosine_intervals`.
+    hidden_noise: ClassVar[float] = 1.0
 
     def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions, state: State) -> None:
         self.options, self.names = options, [stakeholder.name for stakeholder in stakeholders]
@@ -89,6 +91,11 @@ class Negotiator(ABC):
         """(n, n) the running inner products of the stakeholders' directions, as they enter the game."""
 
     @property
+    def cosines(self) -> np.ndarray:
+        """(n, n, 2) the cosines between the directions over the whole run, and the half-widths of their intervals."""
+        return cosine_intervals(self.state["binned_products"], self.hidden_noise)
+
+    @property
     def null_players(self) -> np.ndarray:
         """(n,) whose labels look random. They keep their entitlements as their weights, and are owed no gain."""
         entitled = self.entitlements > 0
@@ -115,7 +122,8 @@ class Negotiator(ABC):
             self._add("signal_statistics", measurement.signal_statistics)
             self._add("samples", measurement.counts)
         self._add("total_weights", applied)
-        self.state |= {"previous_weights": negotiated, "debts": self.outcome.debts}
+        # Whoever is held up by its minimum gain must not pay for being ahead, or the two controllers would fight.
+        self.state |= {"previous_weights": negotiated, "debts": np.where(self.multipliers > 0, 0, self.outcome.debts)}
         self.state["min_gain_debts"] = self._next_min_gain_debts
         self._negotiate()
         return applied
@@ -164,11 +172,8 @@ class Negotiator(ABC):
             follow_gains=bool(self.state["has_changed"].any()),
             **self.options.negotiation_options(),
         )
-        # Gains are measured with noise, so aiming at the minimum itself would miss it half of the time.
-        aims = self.min_gains + self.options.gain_floor
-        sizes = gain_sizes(self.min_gains, self.gain_errors, self.options.gain_floor)
         self.multipliers, self._next_min_gain_debts = min_gain_multipliers(
-            self.recent_gains, sizes, aims, self.state["min_gain_debts"]
+            self.recent_gains, self.gain_errors, self.min_gains, self.options.gain_floor, self.state["min_gain_debts"]
         )
         self.weights = (self.outcome.weights + self.multipliers) / (1 + self.multipliers.sum())
 
@@ -180,6 +185,8 @@ class GradientNegotiator(Negotiator):
     """
 
     clear_z_score = 5.0
+    # A gradient is multiplied by earlier ones, and then by later ones. The second half of its noise reaches all bins.
+    hidden_noise = 2.0
 
     def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions, width: int) -> None:
         n = len(stakeholders)

@@ -148,7 +148,7 @@ def _measured_source(run: Record, where: str, metrics: dict[str, float]) -> Sour
         title = f"Gain on the {'pairs' if run['method'] == 'DPO' else 'prompts'} of {where}"
         gains = {name: _gain(metrics, name) for name in names if metrics.get(f"gain/{name}") is not None}
     caveat = "That is on validation data, which may have steered the run, so confirm it on a test split."
-    return Source(title, gains, caveat * ("steering_prompts" in metrics), int(metrics.get("trained_prompts", 0)))
+    return Source(title, gains, caveat * bool(metrics.get("steering_prompts")), int(metrics.get("trained_prompts", 0)))
 
 
 def _above_chance(metrics: dict[str, float], name: str) -> Interval:

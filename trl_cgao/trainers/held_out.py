@@ -50,7 +50,7 @@ def gain_metrics(gains: np.ndarray, prompts: np.ndarray) -> Metrics:
 def seen_metrics(prompts: set[int], seen: SeenPrompts) -> Metrics:
     """How many of an evaluation's prompts are not held out, because they were trained on or may have steered a run."""
     counts = {"trained_prompts": prompts & seen.trained, "steering_prompts": (prompts - seen.trained) & seen.validated}
-    return {f"cgao/{name}": len(own) for name, own in counts.items() if own}
+    return {f"cgao/{name}": len(own) for name, own in counts.items()}
 
 
 def prompts_in(data: Any) -> set[int]:

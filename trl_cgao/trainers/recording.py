@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..checkpoints import holds_model
-from ..negotiation.cosines import cosine_intervals
 from ..records import FORMAT_VERSION, REPORT_FILE, RUN_FILE, Record, write_record
 from ..report import Result, findings, write_page
 from ..report.verdict import has_loser, verdict
@@ -52,7 +51,7 @@ def _negotiation(trainer: "BaseTrainer") -> Record:
         "shares": trainer.by_name(outcome.shares),
         "gains": trainer.by_name(negotiator.gains),
         **({"running_errors": _running_errors(trainer)} if trainer.has_honest_running_gains else {}),
-        "cosines": cosine_intervals(negotiator.state["binned_products"]).tolist(),
+        "cosines": negotiator.cosines.tolist(),
         "agreement": negotiator.agreement.tolist(),
         "coalitions": [[names[i] for i in coalition] for coalition in outcome.coalitions],
         "core": {"objectors": [names[i] for i in objectors], "excess": excess},

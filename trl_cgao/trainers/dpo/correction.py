@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...intervals import mean_and_error
 
-# A gain is clear at this many standard errors.
-_CLEAR = 2.0
+# A gain is clear at this many standard errors: one more than usual, since a move is fitted to the pairs that judge it.
+_CLEAR = 3.0
 # A move that repairs only in part must bring this many, or it would mostly fit the noise of the validation pairs.
 _LEAST_PARTIAL_REPAIR = 1.0
 # Each direction costs a pass over the validation pairs, so only the worst-off stakeholders give one.
@@ -47,16 +47,17 @@ class Evidence:
     def z_scores(self) -> Callable[[np.ndarray], np.ndarray]:
         """A function of new margins (P,): by how many standard errors each gain would be above what it must be."""
         gains, errors = self._gains(self.margins)
-        # The validation pairs may differ from the rest by chance, so the running gains count too, by their number.
+        # The validation pairs may flatter someone by chance, so lower running gains count too, by their number.
+        # Higher ones do not: training pairs often resemble each other, which inflates them even in the first epoch.
         trust = self.running_counts / (self.running_counts + (~np.isnan(self.labels)).sum(axis=0))
-        offsets, narrowing = trust * (self.running_gains - gains), np.sqrt(1 - trust)
+        offsets = trust * np.minimum(self.running_gains - gains, 0)
         # A minimum gain is kept as far as it is met. Chasing one that is out of reach would sacrifice the others.
-        kept = np.minimum(self.min_gains, gains + offsets - _CLEAR * narrowing * errors)
+        kept = np.minimum(self.min_gains, gains + offsets - _CLEAR * errors)
         bars = np.where(self.is_entitled, np.fmax(kept, 0), kept)
 
         def of(margins: np.ndarray) -> np.ndarray:
             gains, errors = self._gains(margins)
-            return (gains + offsets - bars) / np.maximum(narrowing * errors, 1e-9)
+            return (gains + offsets - bars) / np.maximum(errors, 1e-9)
 
         return of
 
@@ -120,23 +121,25 @@ def correct(
 def least_repair(z_scores: Callable[[np.ndarray], np.ndarray], margins: np.ndarray, effects: np.ndarray) -> np.ndarray:
     """How far to go in each of k directions, whose `effects` (P, k) on the margins are taken to add up.
 
-    It raises the lowest z-score until it is clear, with the least change to the margins, and never changes them by more
-    than their own size.
+    It raises the lowest z-score until it is clear, with the least change to the margins. It never changes them by more
+    than their own size, and never turns a gain into a loss.
     """
+    lowest_allowed = np.minimum(z_scores(margins), 0)
     squared_change = effects.T @ effects / (margins @ margins)
 
     def change(amounts: np.ndarray) -> float:
         return amounts @ squared_change @ amounts + 1e-3 * amounts @ amounts
 
     # The last variable is the lowest z-score.
+    def slack(x: np.ndarray) -> np.ndarray:
+        moved = z_scores(margins + effects @ x[:-1])
+        return np.concatenate([moved - x[-1], moved - lowest_allowed, [1 - change(x[:-1])]])
+
     solution = minimize(
         lambda x: _COST_OF_CHANGE * change(x[:-1]) - x[-1],
         np.append(np.zeros(effects.shape[1]), z_scores(margins).min()),
         bounds=[(None, None)] * effects.shape[1] + [(None, _CLEAR)],
-        constraints={
-            "type": "ineq",
-            "fun": lambda x: np.append(z_scores(margins + effects @ x[:-1]) - x[-1], 1 - change(x[:-1])),
-        },
+        constraints={"type": "ineq", "fun": slack},
         method="SLSQP",
     )
     return solution.x[:-1]

@@ -165,8 +165,9 @@ class Validation:
             return {"outcome": "unsupported"}, measured
         prompts = np.array([len(set(measured.prompts[~np.isnan(own)])) for own in measured.labels.T])
         is_entitled = (negotiator.entitlements > 0) & ~negotiator.null_players
-        protected = np.flatnonzero((is_entitled | ~np.isnan(negotiator.min_gains)) & (prompts >= FEWEST_PROMPTS))
-        if not len(protected):
+        # Those with few prompts are protected too, or the others would be repaired at their cost.
+        protected = np.flatnonzero((is_entitled | ~np.isnan(negotiator.min_gains)) & (prompts > 1))
+        if not len(protected) or prompts.max() < FEWEST_PROMPTS:
             return {"outcome": "unchanged"}, measured
         # The running gains describe the last weights, and are honest only in the first epoch.
         are_evidence = trainer.has_honest_running_gains and not trainer.args.load_best_model_at_end

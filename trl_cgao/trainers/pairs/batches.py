@@ -38,7 +38,8 @@ def by_pair(scores: Tensor, inputs: Batch) -> Tensor:
 def prompt_codes(inputs: Batch) -> Tensor:
     """(B, 1) numbers that are equal for equal prompts, and small enough for float32."""
     ids, in_prompt = inputs["input_ids"], inputs["attention_mask"] * (1 - inputs["completion_mask"])
-    terms = (ids + 1) * (in_prompt.cumsum(dim=1) * 40_503 % _PRIME) % _PRIME
+    # Squared twice, since a sum of mere squares is equal for many prompts that differ in two digits.
+    terms = ((ids * 1_000_003 + in_prompt.cumsum(dim=1) * 40_503) % _PRIME) ** 2 % _PRIME
     return ((terms**2 % _PRIME * in_prompt).sum(dim=1, keepdim=True) % _PRIME).chunk(2)[0]
 
 
