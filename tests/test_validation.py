@@ -164,9 +164,8 @@ def test_the_final_correction_lifts_a_loser_and_says_so(tiny_neo, tmp_path, seed
         trainer.train()
         trainer.save_model()
         gains[is_corrected] = trainer.evaluate(numbered(tastes(300, 99), "x"))["eval_cgao/gain/dissenter"]
-    print(gains)
-    assert gains[False] < -0.1
-    assert gains[True] > gains[False] + 0.1
+    assert gains[False] < -0.3
+    assert gains[True] > gains[False] + 0.25
     assert "Worse off: dissenter (-0." in caplog.text
     assert "A final correction moved the adapter" in caplog.text
     assert json.loads((tmp_path / "cgao_run.json").read_text())["correction"]["outcome"] == "moved"
