@@ -89,6 +89,35 @@ def test_figures_from_pairs_that_were_trained_on_or_steered_are_not_called_held_
     assert summary([Result("", untold.record())])[0].startswith("These figures are not held out: 24 of their prompts")
 
 
+def test_a_finished_run_that_set_pairs_aside_refuses_a_change_that_it_would_ignore(tiny_neo, tmp_path):
+    options = {"per_device_train_batch_size": 16, "num_train_epochs": 2, "save_strategy": "epoch"}
+    dpo_trainer(tiny_neo, numbered(tastes(96), "t"), tmp_path, **options).train()
+    with pytest.raises(ValueError, match="beta would have no effect"):
+        dpo_trainer(tiny_neo, numbered(tastes(96), "t"), tmp_path, beta=0.7, **options).train(True)
+
+
+def test_training_again_on_the_same_pairs_claims_no_gain(tiny_neo, tmp_path):
+    (trainer := dpo_trainer(tiny_neo, coin_flips(24, 0), tmp_path)).train()
+    with pytest.warns(UserWarning, match="memorised"):
+        trainer.train()
+    assert summary([Result("", trainer.record())])[0].startswith("There is too little held-out data")
+
+
+def test_an_entry_named_test_does_not_steer(tiny_neo, tmp_path):
+    named = {name: numbered(tastes(12), name) for name in ("validation", "test")}
+    (trainer := dpo_trainer(tiny_neo, tastes(8), tmp_path, trainer_options={"eval_dataset": named})).train()
+    assert trainer.seen_prompts.validated == prompts_in(named["validation"])
+
+
+def test_streamed_pairs_that_were_trained_on_are_not_held_out(tiny_neo, tmp_path):
+    rows, names = numbered(labelled_pairs(16), "t"), ["a", "b", "c"]
+    options = {"max_steps": 2, "stakeholders": names, "trainer_options": {"eval_dataset": rows}}
+    (trainer := dpo_trainer(tiny_neo, rows.to_iterable_dataset(), tmp_path, **options)).train()
+    assert "validation" not in trainer.record()
+    assert trainer.evaluate(rows.to_iterable_dataset())["eval_cgao/trained_prompts"] == 16
+    assert trainer.predict(trainer.eval_dataset).metrics["test_cgao/trained_prompts"] == 16
+
+
 class LinearModel:
     """Margins that are linear in two weights. Each stakeholder prefers the reply that is further in its direction."""
 
@@ -97,6 +126,8 @@ class LinearModel:
         self.directions, self.weights = np.array(directions), torch.tensor(weights, dtype=torch.float64)
         self.labels = 1.0 * (self.features @ self.directions.T > 0)
 
+    prompt_counts = (2000, 2000)
+
     def margins(self):
         return self.features @ self.weights.numpy()
 
@@ -104,7 +135,7 @@ class LinearModel:
         return np.tanh(self.margins() / 2) @ (2 * self.labels - 1) / len(self.labels)
 
     def correct(self, running_gains=(0, 0), running_counts=(0, 0)):
-        by_stakeholder = map(np.array, (running_gains, running_counts, [np.nan] * 2, [True] * 2))
+        by_stakeholder = map(np.array, (running_gains, running_counts, [np.nan] * 2, [True] * 2, self.prompt_counts))
         evidence = Evidence(self.labels, np.arange(2000), self.margins(), *by_stakeholder)
         return correct([self.weights], evidence, lambda i: [torch.from_numpy(self.directions[i])], self.margins)
 
@@ -129,6 +160,13 @@ def test_the_correction_leaves_alone_what_needs_no_repair(directions, weights):
     model = LinearModel(directions, weights)
     assert model.correct() is None
     assert model.weights.tolist() == weights
+
+
+def test_a_stakeholder_with_few_prompts_is_only_lifted_to_zero():
+    model = LinearModel(AT_120_DEGREES, [1.0, 0.3])
+    model.prompt_counts = (2000, 9)
+    model.correct()
+    assert model.gains()[1] == pytest.approx(0, abs=0.003)
 
 
 def test_running_gains_can_reveal_a_loss_but_not_hide_one():

@@ -5,10 +5,12 @@ import pytest
 from tiny import dpo_trainer, tastes
 
 from trl_cgao import Stakeholder
-from trl_cgao.negotiation.negotiator import GradientNegotiator, Measurement
+from trl_cgao.negotiation.negotiator import GradientNegotiator, Measurement, RewardNegotiator
 from trl_cgao.negotiation.options import NegotiationOptions
 from trl_cgao.report import Result, summary
+from trl_cgao.rewards.reference import ReferenceRewards
 from trl_cgao.trainers.held_out import gain_metrics
+from trl_cgao.trainers.recording import running_errors
 
 RUNS = 2000
 
@@ -42,6 +44,21 @@ def test_without_an_effect_one_run_in_twenty_claims_one(prompts, stakeholders, k
 def test_a_loss_of_three_standard_errors_is_named_in_four_runs_of_five():
     runs = np.random.default_rng(0).normal(size=(RUNS, 100, 2)) - [0.3, 0]
     assert np.mean(["Worse off: s0" in verdict_on(gains) for gains in runs]) >= 0.8
+
+
+def test_running_gains_allow_for_the_sampled_reference():
+    """On few prompts, the reference's error does not average out, however long the run is."""
+    claims = 0
+    for rng in map(np.random.default_rng, range(40)):
+        reference, keys = ReferenceRewards(2), np.repeat(np.arange(4), 32).tolist()
+        negotiator = RewardNegotiator([Stakeholder("a"), Stakeholder("b")], NegotiationOptions(weighting="fixed"))
+        reference.add(keys, rng.normal(size=(128, 2)))
+        for _ in range(15):
+            negotiator.update(reference.measure(keys, rng.normal(size=(128, 2)), 32, np.zeros(2)))
+        run = {"method": "GRPO", "step": 15, "entitlements": {"a": 1, "b": 1}, "history": []}
+        run |= {"gains": dict(zip("ab", negotiator.gains, strict=True)), "running_errors": running_errors(negotiator)}
+        claims += claims_an_effect(summary([Result("", run)])[0])
+    assert claims <= 4
 
 
 def test_fourteen_right_against_eighteen_of_32_is_no_loss():

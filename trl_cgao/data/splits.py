@@ -19,6 +19,8 @@ _HASH_RANGE = 2**48
 _TEST, _VALIDATION, _TRAIN = range(3)
 # A held-out split gets this many prompts of each stakeholder, unless that is more than such a part of them all.
 _ENOUGH_PROMPTS, _LARGEST_PART = 20, 0.2
+# Fewer are not worth taking from training. A test split needs an interval, and validation only a rough gain.
+_FEWEST_USEFUL = {_TEST: FEWEST_PROMPTS, _VALIDATION: 5}
 
 
 def split_by_prompt(
@@ -60,11 +62,14 @@ def split_pairs(pairs: datasets.Dataset, validation: float, test: float, seed: i
     prompts = np.unique(hashes)
     parts = _parts(prompts, validation, test)
     by_stakeholder = [np.searchsorted(prompts, sorted(own)) for own in _prompts_by_stakeholder(pairs, hashes).values()]
+    # Holding out others' prompts must leave everyone one to train on.
+    is_movable = ~np.isin(np.arange(len(prompts)), [own[-1] for own in by_stakeholder])
     # The two splits grow from opposite ends, so that the test split does not depend on the size of the other.
     for part, fraction, order in [(_TEST, test, -1), (_VALIDATION, validation, 1)]:
         for own in sorted(by_stakeholder, key=list) if fraction else []:
-            missing = min(_ENOUGH_PROMPTS, int(_LARGEST_PART * len(own))) - (parts[own] == part).sum()
-            parts[own[parts[own] > part][::order][: max(0, missing)]] = part
+            wanted = min(_ENOUGH_PROMPTS, int(_LARGEST_PART * len(own)))
+            missing = wanted - (parts[own] == part).sum() if wanted >= _FEWEST_USEFUL[part] else 0
+            parts[own[(parts[own] > part) & is_movable[own]][::order][: max(0, missing)]] = part
     return _select(pairs, parts[np.searchsorted(prompts, hashes)])
 
 

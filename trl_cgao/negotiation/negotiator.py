@@ -32,6 +32,7 @@ class Measurement(NamedTuple):
         signal_statistics: The `sum_statistics` that show random labels. None if the samples were trained on before.
         influence: (n,) how much each stakeholder counts in stock TRL's update, at any scale.
         inflation: By what factor errors that the samples share raise the variance of the gains' sum over the run.
+        shared_variance: The variance of the error that all gains share, because the reference was sampled.
     """
 
     counts: np.ndarray
@@ -41,6 +42,7 @@ class Measurement(NamedTuple):
     signal_statistics: np.ndarray | None = None
     influence: np.ndarray | None = None
     inflation: np.ndarray | float = 1.0
+    shared_variance: np.ndarray | float = 0.0
 
 
 class Negotiator(ABC):
@@ -64,7 +66,8 @@ class Negotiator(ABC):
         self.entitlements = np.array([stakeholder.entitlement for stakeholder in stakeholders], dtype=float)
         self.min_gains = np.array([stakeholder.min_gain for stakeholder in stakeholders], dtype=float)
         sums = ["counts", "gains", "recent_counts", "recent_gains", "variances", "overstatement", "samples"]
-        sums += ["total_weights", "total_gains", "total_variances", "has_changed", "debts", "min_gain_debts"]
+        sums += ["total_weights", "total_gains", "total_variances", "shared_variance", "has_changed"]
+        sums += ["debts", "min_gain_debts"]
         self.state = {name: np.zeros(len(stakeholders)) for name in sums} | state
         self.state["binned_products"] = np.zeros((BINS, len(stakeholders), len(stakeholders)))
         self.state["previous_weights"] = self.entitlements.copy()
@@ -72,7 +75,7 @@ class Negotiator(ABC):
 
     @property
     def gains(self) -> np.ndarray:
-        """Each stakeholder's running mean gain, less what `correct_gains` found it to overstate."""
+        """Each stakeholder's running mean gain, less what `shift_gains_to` found it to overstate."""
         return ratio(self.state["gains"], self.state["counts"]) - self.state["overstatement"]
 
     @property
@@ -128,7 +131,7 @@ class Negotiator(ABC):
         self._negotiate()
         return applied
 
-    def correct_gains(self, measured: np.ndarray) -> None:
+    def shift_gains_to(self, measured: np.ndarray) -> None:
         """Shift the running gains to `measured` ones, from the next update on. NaN leaves a gain as it is."""
         self._add("overstatement", np.nan_to_num(self.gains - measured))
 
@@ -155,6 +158,7 @@ class Negotiator(ABC):
         self._add("variances", surprises**2, self.options.decay**2)
         self._add("total_gains", measurement.gains)
         self._add("total_variances", measurement.inflation * measurement.squared_gains)
+        self._add("shared_variance", np.asarray(measurement.shared_variance), decay=0)
         # Once true, it stays so: a gain that the weights have brought back to 0 must be kept there.
         z_scores = ratio(np.abs(self.state["total_gains"]), np.sqrt(self.state["total_variances"]))
         self.state["has_changed"] = np.maximum(self.state["has_changed"], shows_signal(z_scores, len(z_scores)))

@@ -151,7 +151,8 @@ def _is_confirmed(run: Record) -> bool:
     source = Result("", run).source
     if source.gains and not source.trained_prompts and not source.is_running:
         return bool(clear_winners(source.gains))
-    return progress_metric(run) == "gain" or all(logs.get("epoch", 0) <= 1 for logs in training_logs(run).values())
+    is_one_epoch = all(logs.get("epoch", 0) <= 1 for logs in training_logs(run).values())
+    return progress_metric(run) == "gain" or (is_one_epoch and not run.get("trained_again"))
 
 
 def _standard_error(scores: np.ndarray, steps: np.ndarray, run: Record) -> float:

@@ -1,9 +1,9 @@
 """Putting the result of a run or an evaluation into plain sentences."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..intervals import FEWEST_PROMPTS
 from ..records import Record
 from .diagnosis import Diagnosis, batches_needed, diagnose
 from .result import Interval, Result
@@ -84,16 +84,16 @@ def _minimum_gains(run: Record) -> Finding:
 def _correction(run: Record) -> list[Finding]:
     correction = run.get("correction", {})
     if correction.get("outcome") == "moved":
-        before, after = correction["before"], run["validation"]
-        worst = min(
-            (name for name, claim in run["entitlements"].items() if claim),
-            key=lambda name: before.get(f"gain/{name}", math.inf),
-        )
+        before, after, worst = correction["before"], run["validation"], correction["worst_off"]
         text = (
             f"A final correction moved the adapter, and changed its margins by {correction['size']:.0%}. On the "
             f"validation data, {worst} went from {before[f'gain/{worst}']:+.3f} to {after[f'gain/{worst}']:+.3f}."
         )
         return [Finding(text, is_alarming=True)]
-    if correction.get("outcome") == "unsupported":
-        return [Finding("There was no final correction, which needs an adapter and neither FSDP nor DeepSpeed.")]
-    return []
+    reasons = {
+        "unsupported": "which needs an adapter and neither FSDP nor DeepSpeed",
+        "too_few_prompts": f"which needs {FEWEST_PROMPTS} validation prompts",
+        "not_found": f"since no small move gives {correction.get('worst_off')} a clear gain",
+    }
+    reason = reasons.get(correction.get("outcome"))
+    return [Finding(f"There was no final correction, {reason}.")] if reason else []

@@ -110,10 +110,11 @@ class ReferenceRewards:
         is_own = np.eye(len(counts), dtype=bool)
         sums = sum_statistics(np.where(is_own, gains[:, None], advantages[:, None] * advantages[..., None]))
         # Samples are not independent: a group's advantages sum to 0, and all gains have the reference's error.
-        inflation = 1 + (2 * earlier + counts) / np.maximum(self._totals[0], 1)
+        shared_variance = 1 / np.maximum(self._totals[0], 1)
+        inflation = 1 + (2 * earlier + counts) * shared_variance
         sums[:, 1] *= np.where(is_own, inflation, 1 + 1 / max(1, grouped.shape[1] - 1))
         gain_sums = np.nansum(gains, axis=0), np.nansum(gains**2, axis=0)
-        return Measurement(counts, *gain_sums, advantages.T, sums, inflation=inflation)
+        return Measurement(counts, *gain_sums, advantages.T, sums, inflation=inflation, shared_variance=shared_variance)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {

@@ -140,17 +140,20 @@ class BaseTrainer(TrainerHooks):
         self.changed_settings: list[str] = []
         if checkpoint := find_checkpoint(self.args.output_dir, resume_from_checkpoint):
             self.prepare_to_resume(checkpoint)
-        saving.set_aside_other_runs(self, checkpoint)
-        self._state_at_start = copy.deepcopy(self.saved_state.arrays()) if self.args.auto_find_batch_size else None
-        self.allow_wrapping_for_ddp()
-        with self.around_training():
+        with self.around_training(is_resuming=bool(checkpoint)):
+            # Only here is it known how many rows are trained on.
+            if checkpoint:
+                resuming.check_steps_left(self, checkpoint)
+            saving.set_aside_other_runs(self, checkpoint)
+            self._state_at_start = copy.deepcopy(self.saved_state.arrays()) if self.args.auto_find_batch_size else None
+            self.allow_wrapping_for_ddp()
             output = super().train(checkpoint, *args, **kwargs)
         if self.stakeholders:
             recording.report_on_training(self)
         return output
 
     @contextmanager
-    def around_training(self) -> Iterator[None]:
+    def around_training(self, is_resuming: bool) -> Iterator[None]:
         """Around transformers' training, which ends by loading the best checkpoint if it is asked to."""
         self.seen_prompts.trained |= held_out.prompts_in(self.train_dataset)
         if self.args.load_best_model_at_end or self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
@@ -217,6 +220,10 @@ class BaseTrainer(TrainerHooks):
         with temporarily(self.args, dataloader_drop_last=False, dataloader_persistent_workers=keeps_workers):
             return super().get_eval_dataloader(eval_dataset)
 
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        self._last_evaluated = test_dataset
+        return super().get_test_dataloader(test_dataset)
+
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         self.held_out_batches.clear()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
@@ -224,7 +231,7 @@ class BaseTrainer(TrainerHooks):
             if not self.held_out_batches:
                 raise ValueError("The evaluation data has no usable row.")
             summary = held_out.summarize(self.held_out_metrics(), self.stakeholders, self.negotiator)
-            summary |= held_out.seen_metrics(held_out.prompts_in(self._last_evaluated), self.seen_prompts)
+            summary |= held_out.seen_metrics(self._last_evaluated, self.seen_prompts)
             output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in summary.items()})
         return output
 

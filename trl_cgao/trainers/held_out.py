@@ -5,10 +5,10 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from ..data.seen_prompts import SeenPrompts
-from ..data.splits import prompt_hashes
+from ..data.splits import prompt_hash, prompt_hashes
 from ..intervals import changed_prompts, mean_and_error
 from ..negotiation.negotiator import Negotiator
 from ..negotiation.welfare import nash_welfare
@@ -47,8 +47,10 @@ def gain_metrics(gains: np.ndarray, prompts: np.ndarray) -> Metrics:
     return metrics | ({"gain_error": error} if metrics["prompts"] > 1 else {})
 
 
-def seen_metrics(prompts: set[int], seen: SeenPrompts) -> Metrics:
+def seen_metrics(data: Any, seen: SeenPrompts) -> Metrics:
     """How many of an evaluation's prompts are not held out, because they were trained on or may have steered a run."""
+    is_stream = isinstance(data, IterableDataset)
+    prompts = {prompt_hash(row) for row in data if "prompt" in row} if is_stream else prompts_in(data)
     counts = {"trained_prompts": prompts & seen.trained, "steering_prompts": (prompts - seen.trained) & seen.validated}
     return {f"cgao/{name}": len(own) for name, own in counts.items()}
 

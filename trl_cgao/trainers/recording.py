@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..checkpoints import holds_model
+from ..negotiation.negotiator import Negotiator
 from ..records import FORMAT_VERSION, REPORT_FILE, RUN_FILE, Record, write_record
 from ..report import Result, findings, write_page
 from ..report.verdict import has_loser, verdict
@@ -50,7 +51,7 @@ def _negotiation(trainer: "BaseTrainer") -> Record:
         "mean_weights": trainer.by_name(negotiator.mean_weights),
         "shares": trainer.by_name(outcome.shares),
         "gains": trainer.by_name(negotiator.gains),
-        **({"running_errors": _running_errors(trainer)} if trainer.has_honest_running_gains else {}),
+        **({"running_errors": running_errors(negotiator)} if trainer.has_honest_running_gains else {}),
         "cosines": negotiator.cosines.tolist(),
         "agreement": negotiator.agreement.tolist(),
         "coalitions": [[names[i] for i in coalition] for coalition in outcome.coalitions],
@@ -60,12 +61,13 @@ def _negotiation(trainer: "BaseTrainer") -> Record:
     }
 
 
-def _running_errors(trainer: "BaseTrainer") -> Record:
+def running_errors(negotiator: Negotiator) -> Record:
     """Each running gain's standard error, and the number of updates that it rests on."""
-    negotiator, steps = trainer.negotiator, np.arange(int(trainer.negotiator.state["total_weights"].sum() + 0.5))
+    steps = np.arange(int(negotiator.state["total_weights"].sum() + 0.5))
     parts = negotiator.options.decay**steps
     updates = float(parts.sum() ** 2 / (parts @ parts)) if len(parts) else 0
-    return {name: [error, updates] for name, error in trainer.by_name(negotiator.gain_errors).items() if error}
+    errors = np.sqrt(negotiator.gain_errors**2 + negotiator.state["shared_variance"])
+    return {name: [error, updates] for name, error in zip(negotiator.names, errors.tolist(), strict=True) if error}
 
 
 def save_record(record: Record, folder: Path, with_report: bool) -> None:

@@ -32,16 +32,21 @@ def check_changes(trainer: "BaseTrainer", checkpoint: str) -> list[str]:
     unchangeable = [*OPTIMIZER_OPTIONS, *["learning_rate"] * (trainer.optimizer is not None)]
     if refused := [name for name in changed if name in unchangeable]:
         raise InputError(f"`{refused[0]}` cannot change on resuming, since the optimizer goes on as it was.")
+    return list(dict.fromkeys(changed))
+
+
+def check_steps_left(trainer: "BaseTrainer", checkpoint: str) -> None:
+    """Refuse to resume with changed settings if no step is left in which they could act."""
+    changed = trainer.changed_settings
     args, state = trainer.args, TrainerState.load_from_json(Path(checkpoint, LAST_FILE))
     max_steps = trainer.set_initial_training_values(args, trainer.get_train_dataloader())[-1]
     has_other_length = max_steps != state.max_steps and not args.auto_find_batch_size
     if (changed or has_other_length) and _is_over(state, args, max_steps):
         raise InputError(
             f"{checkpoint} has taken {state.global_step} steps and this run has none left, so the change of "
-            f"{', '.join(dict.fromkeys(changed)) or 'max_steps'} would have no effect. Raise `max_steps` or "
+            f"{', '.join(changed) or 'max_steps'} would have no effect. Raise `max_steps` or "
             "`num_train_epochs` to train further, or start afresh in another `output_dir`."
         )
-    return list(dict.fromkeys(changed))
 
 
 def continue_state(state: TrainerState, args: Any, max_steps: int, changed: list[str]) -> bool:

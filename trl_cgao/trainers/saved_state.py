@@ -18,14 +18,18 @@ from ..records import check_version
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "cgao_state.safetensors"
-STATE_VERSION = 3
-# The arrays that versions 1 and 2 have under other names.
-_RENAMED = {"clues": "signal_statistics", "debts": "min_gain_debts", "tastes": "meter/preference_directions"}
-# Each earlier version lacks the sums whose names start so, and they then start from 0.
-_NOT_IN_VERSION_2 = ("variances", "total_gains", "total_variances", "has_changed", "debts", "binned_products")
-_NOT_IN_VERSION = {
-    1: (*_NOT_IN_VERSION_2, "samples", "signal_", "min_gain_", "recent_", "meter/", "noise/", "known_pairs/"),
-    2: _NOT_IN_VERSION_2,
+STATE_VERSION = 4
+# The arrays that earlier versions have under other names.
+_RENAMED = {
+    "clues": "signal_statistics",
+    "debts": "min_gain_debts",
+    "shortfall_integrals": "min_gain_debts",
+    "tastes": "meter/preference_directions",
+}
+# The arrays whose names start so came with these versions. From an earlier checkpoint, they start from 0.
+_ADDED_IN_VERSION = {
+    2: ("samples", "signal_", "min_gain_", "recent_", "meter/", "noise/", "known_pairs/"),
+    4: ("variances", "total_gains", "total_variances", "shared_variance", "has_changed", "debts", "binned_products"),
 }
 # DPO measures gradients only for some weightings, and PPO has a single critic under `pooled`.
 _SHAPED_BY_THE_WEIGHTING = {"gradients", "value_heads/bias"}
@@ -91,9 +95,8 @@ class SavedState:
             version, names = int(saved.metadata()["format_version"]), json.loads(saved.metadata()["stakeholders"])
             check_version(version, STATE_VERSION, file)
             arrays = saved.get_tensors()
-        if version in _NOT_IN_VERSION:
-            added = {name: own for name, own in self.arrays().items() if name.startswith(_NOT_IN_VERSION[version])}
-            arrays = {name: np.zeros_like(own) for name, own in added.items()} | {
-                _RENAMED.get(name, name): own for name, own in arrays.items()
-            }
+        if version < STATE_VERSION:
+            added = tuple(name for since, own in _ADDED_IN_VERSION.items() if since > version for name in own)
+            zeros = {name: np.zeros_like(own) for name, own in self.arrays().items() if name.startswith(added)}
+            arrays = zeros | {_RENAMED.get(name, name): own for name, own in arrays.items()}
         return arrays, list(map(clean_name, names))

@@ -8,18 +8,19 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from ...intervals import mean_and_error
+from ...intervals import FEWEST_PROMPTS, mean_and_error
+from .losses import pair_gains
 
 # A gain is clear at this many standard errors: one more than usual, since a move is fitted to the pairs that judge it.
 _CLEAR = 3.0
-# A move that repairs only in part must bring this many, or it would mostly fit the noise of the validation pairs.
-_LEAST_PARTIAL_REPAIR = 1.0
 # Each direction costs a pass over the validation pairs, so only the worst-off stakeholders give one.
 _MOST_DIRECTIONS = 8
 # A trial move changes the margins by this part of their size: enough to stand out from rounding, and still linear.
 _TRIAL_SIZE = 0.5
-# What a change as large as the margins themselves costs, in standard errors. It makes the least repair the best.
-_COST_OF_CHANGE = 0.2
+# What a change as large as the margins themselves must bring, in standard errors. A move can gain about one from the
+# noise of the validation pairs alone, so a cheaper price would let it harm a good model.
+_COST_OF_CHANGE = 2.0
+_SMALLEST_CHANGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Evidence:
         running_counts: (n,) on how many such pairs. 0 if they are no evidence.
         min_gains: (n,) with NaN for none.
         is_entitled: (n,) who must end above 0.
+        prompt_counts: (n,) how many of the validation prompts each has labelled.
     """
 
     labels: np.ndarray
@@ -43,6 +45,17 @@ class Evidence:
     running_counts: np.ndarray
     min_gains: np.ndarray
     is_entitled: np.ndarray
+    prompt_counts: np.ndarray
+
+    @property
+    def aims(self) -> np.ndarray:
+        """(n,) the z-scores to reach. On a few prompts, only fitting their noise could make a gain clear."""
+        return np.where(self.prompt_counts >= FEWEST_PROMPTS, _CLEAR, 0)
+
+    def worst_off(self) -> int | None:
+        """Who is furthest below its aim, if anyone is below it."""
+        surpluses = self.z_scores()(self.margins) - self.aims
+        return int(surpluses.argmin()) if surpluses.min() < -1e-6 else None
 
     def z_scores(self) -> Callable[[np.ndarray], np.ndarray]:
         """A function of new margins (P,): by how many standard errors each gain would be above what it must be."""
@@ -52,7 +65,7 @@ class Evidence:
         trust = self.running_counts / (self.running_counts + (~np.isnan(self.labels)).sum(axis=0))
         offsets = trust * np.minimum(self.running_gains - gains, 0)
         # A minimum gain is kept as far as it is met. Chasing one that is out of reach would sacrifice the others.
-        kept = np.minimum(self.min_gains, gains + offsets - _CLEAR * errors)
+        kept = np.minimum(self.min_gains, gains + offsets - self.aims * errors)
         bars = np.where(self.is_entitled, np.fmax(kept, 0), kept)
 
         def of(margins: np.ndarray) -> np.ndarray:
@@ -63,7 +76,7 @@ class Evidence:
 
     def _gains(self, margins: np.ndarray) -> np.ndarray:
         """(2, n) each mean gain and its standard error."""
-        gains = (2 * self.labels - 1) * np.tanh(margins / 2)[:, None]
+        gains = pair_gains(torch.from_numpy(self.labels), torch.from_numpy(margins)[:, None]).numpy()
         known = ~np.isnan(gains)
         return np.array(
             [mean_and_error(own[has], self.prompts[has]) for own, has in zip(gains.T, known.T, strict=True)]
@@ -85,9 +98,9 @@ def correct(
     Returns:
         The margins after the move, or None if `weights` are as they were.
     """
-    z_scores, margins = evidence.z_scores(), evidence.margins
-    worst, size = z_scores(margins).min(), np.sqrt(np.mean(margins**2))
-    if worst >= _CLEAR - 1e-6 or size == 0:
+    z_scores, aims, margins = evidence.z_scores(), evidence.aims, evidence.margins
+    surpluses, size = z_scores(margins) - aims, np.sqrt(np.mean(margins**2))
+    if evidence.worst_off() is None or size == 0:
         return None
     trained = [weight.detach().clone() for weight in weights]
 
@@ -96,10 +109,11 @@ def correct(
             weight.data.copy_(start + change)
 
     def is_worthwhile(moved: np.ndarray) -> bool:
-        # The measured margins differ a little from those that were solved for.
-        return z_scores(moved).min() >= max(min(_CLEAR - 0.5, worst + _LEAST_PARTIAL_REPAIR), worst + 1e-3)
+        change = np.sqrt(np.mean((moved - margins) ** 2)) / size
+        improvement = (z_scores(moved) - aims).min() - surpluses.min()
+        return change > _SMALLEST_CHANGE and improvement > _COST_OF_CHANGE * change
 
-    gradients = map(gradient_for, np.argsort(z_scores(margins))[:_MOST_DIRECTIONS].tolist())
+    gradients = map(gradient_for, np.argsort(surpluses)[:_MOST_DIRECTIONS].tolist())
     directions = [_scaled_to_raise(gradient, _TRIAL_SIZE * size) for gradient in gradients]
     result = None
     try:
@@ -107,7 +121,7 @@ def correct(
         for index, direction in enumerate(directions):
             move_by(direction)
             effects[:, index] = measure_margins() - margins
-        amounts = least_repair(z_scores, margins, effects)
+        amounts = least_repair(z_scores, aims, margins, effects)
         if is_worthwhile(margins + effects @ amounts):
             stacks = (torch.stack(parts, dim=-1) for parts in zip(*directions, strict=True))
             move_by([stack @ torch.from_numpy(amounts).to(stack) for stack in stacks])
@@ -118,27 +132,30 @@ def correct(
     return result
 
 
-def least_repair(z_scores: Callable[[np.ndarray], np.ndarray], margins: np.ndarray, effects: np.ndarray) -> np.ndarray:
+def least_repair(
+    z_scores: Callable[[np.ndarray], np.ndarray], aims: np.ndarray, margins: np.ndarray, effects: np.ndarray
+) -> np.ndarray:
     """How far to go in each of k directions, whose `effects` (P, k) on the margins are taken to add up.
 
-    It raises the lowest z-score until it is clear, with the least change to the margins. It never changes them by more
-    than their own size, and never turns a gain into a loss.
+    It raises the z-scores to their `aims`, the furthest behind first, with the least change to the margins. It never
+    changes them by more than their own size, and never turns a gain into a loss.
     """
     lowest_allowed = np.minimum(z_scores(margins), 0)
     squared_change = effects.T @ effects / (margins @ margins)
 
     def change(amounts: np.ndarray) -> float:
-        return amounts @ squared_change @ amounts + 1e-3 * amounts @ amounts
+        # The small terms keep the solution unique, and the root smooth at 0.
+        return np.sqrt(amounts @ squared_change @ amounts + 1e-3 * amounts @ amounts + _SMALLEST_CHANGE**2)
 
-    # The last variable is the lowest z-score.
+    # The last variable is the lowest of the z-scores less their aims.
     def slack(x: np.ndarray) -> np.ndarray:
         moved = z_scores(margins + effects @ x[:-1])
-        return np.concatenate([moved - x[-1], moved - lowest_allowed, [1 - change(x[:-1])]])
+        return np.concatenate([moved - aims - x[-1], moved - lowest_allowed, [1 - change(x[:-1])]])
 
     solution = minimize(
         lambda x: _COST_OF_CHANGE * change(x[:-1]) - x[-1],
-        np.append(np.zeros(effects.shape[1]), z_scores(margins).min()),
-        bounds=[(None, None)] * effects.shape[1] + [(None, _CLEAR)],
+        np.append(np.zeros(effects.shape[1]), (z_scores(margins) - aims).min()),
+        bounds=[(None, None)] * effects.shape[1] + [(None, 0)],
         constraints={"type": "ineq", "fun": slack},
         method="SLSQP",
     )

@@ -94,13 +94,13 @@ class PairMeter:
             log_probs.register_hook(lambda arrived: self._find_multiples(gradients, arrived.cpu().double()))
         return (combined.to(log_probs) * log_probs).sum()
 
-    def finish_step(self, accelerator: Accelerator, is_first_epoch: bool) -> Measurement:
+    def finish_step(self, accelerator: Accelerator, are_pairs_new: bool) -> Measurement:
         sums = sum_over_processes(self._sums, accelerator)
         self.preference_directions += sums.pop("preference_directions")
         self._start_step()
         measurement = Measurement(**{name: value.double().numpy() for name, value in sums.items()})
         # Once pairs repeat, even random labels can be predicted.
-        return measurement if is_first_epoch else measurement._replace(signal_statistics=None)
+        return measurement if are_pairs_new else measurement._replace(signal_statistics=None)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {"preference_directions": self.preference_directions.numpy()}

@@ -54,7 +54,7 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         train_dataset: TRL's preference rows, each with a `stakeholder` (a name) or with `preferences` (a mapping from
             names to the probability that `chosen` is better).
         eval_dataset: Validation rows of the same kind, or a mapping from names to such data sets. They steer the final
-            correction and later epochs. Without them, a run of several epochs sets a tenth of its rows aside.
+            correction and later epochs. Without them, a run of several epochs sets some of its rows aside.
         processing_class: The tokenizer. By default the model's.
         compute_metrics: Computes more metrics from an evaluation's predictions, as in TRL.
         callbacks: More `TrainerCallback`s.
@@ -145,16 +145,16 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         return self.accept_rows(split, pairs, tokenizer)
 
     @contextmanager
-    def around_training(self) -> Iterator[None]:
+    def around_training(self, is_resuming: bool) -> Iterator[None]:
         for name in ("validation", "correction"):
             self.record_extras.pop(name, None)
-        with self.validation.choosing_pairs(), super().around_training():
+        with self.validation.choosing_pairs(is_resuming), super().around_training(is_resuming):
             yield
             self.record_extras |= self.validation.finish()
 
     @property
     def has_honest_running_gains(self) -> bool:
-        return (self.state.epoch or 0) <= 1
+        return (self.state.epoch or 0) <= 1 and not self.validation.trains_again
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple:
         """One optimizer step's micro-batches, and the counts of their labels as `num_items_in_batch`."""
@@ -167,7 +167,7 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
             loss = super().training_step(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
             self.validation.check_running_gains()
-            self.renegotiate(self.meter.finish_step(self.accelerator, is_first_epoch=self.state.epoch < 1))
+            self.renegotiate(self.meter.finish_step(self.accelerator, are_pairs_new=self.validation.are_pairs_new))
             self.reference_cache.share()
         return loss
 

@@ -53,26 +53,41 @@ class Measured(NamedTuple):
         return pair_gains(torch.from_numpy(self.labels), torch.from_numpy(self.margins)[:, None]).numpy()
 
 
+def _without(datasets: list[Dataset], prompts: set[int]) -> list[Dataset]:
+    return [rest for dataset in datasets if len(rest := without_prompts(dataset, prompts))]
+
+
 class Validation:
     """The validation pairs of one call of `train`. They are those of `eval_dataset` whose prompts are not trained on.
 
     Attributes:
         datasets: The pairs, or an empty list.
+        trains_again: Whether an earlier call of `train` has trained on some of the training pairs.
     """
 
     def __init__(self, trainer: "CGAODPOTrainer") -> None:
         self._trainer = trainer
         self.datasets: list[Dataset] = []
+        self.trains_again = False
+
+    @property
+    def are_pairs_new(self) -> bool:
+        """Whether the present step's pairs are trained on for the first time."""
+        return self._trainer.state.epoch < 1 and not self.trains_again
 
     @contextmanager
-    def choosing_pairs(self) -> Iterator[None]:
+    def choosing_pairs(self, is_resuming: bool) -> Iterator[None]:
         """Around training. If it needs validation pairs and has none, some training pairs are set aside."""
-        trainer = self._trainer
-        given = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
-        trained = prompts_in(trainer.train_dataset)
-        unseen = (without_prompts(own, trained) for own in given if isinstance(own, Dataset))
-        self.datasets = [own for own in unseen if len(own)] if len(trainer.stakeholders) > 1 else []
-        replaced = self._set_aside() if self._steers and not self.datasets and self._pairs_repeat() else {}
+        trainer, prompts = self._trainer, prompts_in(self._trainer.train_dataset)
+        if trainer.state.global_step and not is_resuming and prompts & trainer.seen_prompts.trained:
+            self.trains_again = trainer.record_extras["trained_again"] = True
+        named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
+        given = [own for name, own in named.items() if name != "test" and isinstance(own, Dataset)]
+        self.datasets = _without(given, prompts) if len(trainer.stakeholders) > 1 else []
+        # A checkpoint of 0.3.0 does not say which prompts it was trained on, and set none aside.
+        knows_unseen = not is_resuming or bool(trainer.seen_prompts.trained)
+        sets_aside = self._steers and not self.datasets and self._pairs_will_repeat() and knows_unseen
+        replaced = self._set_aside() if sets_aside else {}
         if self._steers and self.datasets:
             trainer.seen_prompts.validated |= prompts_in(dict(enumerate(self.datasets)))
         with temporarily(trainer, **replaced):
@@ -81,7 +96,7 @@ class Validation:
     def check_running_gains(self) -> None:
         """Once pairs repeat, their gains include what was memorised. So the validation pairs are measured at times."""
         trainer, state = self._trainer, self._trainer.state
-        if state.epoch < 1:
+        if self.are_pairs_new:
             return
         if not self.datasets:
             if self._steers:
@@ -90,10 +105,13 @@ class Validation:
         pairs_in_a_step = trainer.get_total_train_batch_size(trainer.args)
         steps = math.ceil(_TRAINING_PER_VALIDATION_PAIR * sum(map(len, self.datasets)) / pairs_in_a_step)
         if state.global_step % max(_LEAST_STEPS_BETWEEN_CHECKS, steps) == 0 or state.global_step + 1 == state.max_steps:
-            trainer.negotiator.correct_gains(np.ma.masked_invalid(self._measure().gains).mean(axis=0).filled(np.nan))
+            trainer.negotiator.shift_gains_to(np.ma.masked_invalid(self._measure().gains).mean(axis=0).filled(np.nan))
 
     def finish(self) -> Record:
         """Measure the trained model, and correct it if need be. Returns entries for the run's record."""
+        # Only now is it known which prompts a stream held.
+        if not isinstance(self._trainer.train_dataset, Dataset):
+            self.datasets = _without(self.datasets, self._trainer.seen_prompts.trained)
         if not (self._steers and self.datasets):
             return {}
         measured, entries = self._measure(), {}
@@ -110,7 +128,7 @@ class Validation:
         )
         return follows_gains or (len(stakeholders) > 1 and any(s.min_gain is not None for s in stakeholders))
 
-    def _pairs_repeat(self) -> bool:
+    def _pairs_will_repeat(self) -> bool:
         trainer, args = self._trainer, self._trainer.args
         if not isinstance(trainer.train_dataset, Dataset):
             return False
@@ -130,7 +148,8 @@ class Validation:
         ):
             return {}
         logger.warning(
-            "Pairs will repeat, so %d of %d are set aside to measure gains. Give an `eval_dataset` to train on all.",
+            "Pairs will repeat, so %d of %d are set aside to measure gains. To train on all, give an `eval_dataset` "
+            "with other prompts, and not as a stream.",
             *map(len, (validation, trainer.train_dataset)),
         )
         warn_of_too_few(validation, names, "the pairs set aside")
@@ -165,29 +184,31 @@ class Validation:
             return {"outcome": "unsupported"}, measured
         prompts = np.array([len(set(measured.prompts[~np.isnan(own)])) for own in measured.labels.T])
         is_entitled = (negotiator.entitlements > 0) & ~negotiator.null_players
-        # Those with few prompts are protected too, or the others would be repaired at their cost.
         protected = np.flatnonzero((is_entitled | ~np.isnan(negotiator.min_gains)) & (prompts > 1))
-        if not len(protected) or prompts.max() < FEWEST_PROMPTS:
-            return {"outcome": "unchanged"}, measured
-        # The running gains describe the last weights, and are honest only in the first epoch.
-        are_evidence = trainer.has_honest_running_gains and not trainer.args.load_best_model_at_end
+        if prompts[protected].max(initial=0) < FEWEST_PROMPTS:
+            return {"outcome": "too_few_prompts"}, measured
+        # The running gains describe the last weights only in a run that is much longer than their memory.
+        is_long = trainer.state.global_step * (1 - trainer.args.decay) >= 2
+        are_evidence = is_long and trainer.has_honest_running_gains and not trainer.args.load_best_model_at_end
         by_stakeholder = negotiator.gains, negotiator.state["counts"] * are_evidence, negotiator.min_gains, is_entitled
         evidence = Evidence(
             measured.labels[:, protected],
             measured.prompts,
             measured.margins,
-            *(own[protected] for own in by_stakeholder),
+            *(own[protected] for own in (*by_stakeholder, prompts)),
         )
+        if (worst_off := evidence.worst_off()) is None:
+            return {"outcome": "not_needed"}, measured
         weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         margins = correct(
             weights, evidence, lambda index: self._gradient(protected[index], weights), lambda: self._measure().margins
         )
+        record: Record = {"outcome": "not_found", "worst_off": trainer.stakeholder_names[protected[worst_off]]}
         if margins is None:
-            return {"outcome": "unchanged"}, measured
+            return record, measured
         size = float(np.linalg.norm(margins - measured.margins) / np.linalg.norm(measured.margins))
-        return {"outcome": "moved", "size": size, "before": self._gain_metrics(measured)}, measured._replace(
-            margins=margins
-        )
+        record |= {"outcome": "moved", "size": size, "before": self._gain_metrics(measured)}
+        return record, measured._replace(margins=margins)
 
     def _gradient(self, stakeholder: int, weights: list[Tensor]) -> list[Tensor]:
         """The gradient of the mean margin of the replies that a stakeholder prefers, on some of its training pairs.
