@@ -98,14 +98,16 @@ def test_a_floor_in_dpo_is_met_at_the_others_cost(tiny_neo, tmp_path):
 @pytest.mark.slow
 def test_a_floor_protects_a_stakeholder_without_an_entitlement(tiny_neo, tmp_path, method):
     options = ONLINE | {"max_steps": 50, "learning_rate": 1e-2} | ({"num_ppo_epochs": 1} if method == "PPO" else {})
-    gains = {}
-    for floor in (None, 0.5):
+
+    def gains(floor, seed):
         stakeholders = [Stakeholder("lower", reward=lower), Stakeholder("upper", 0, upper, min_gain=floor)]
-        trainer = online_trainer(method, tiny_neo, tmp_path, stakeholders=stakeholders, **options)
-        gains[floor] = gains_of(trainer, HELD_OUT_PROMPTS)
-    assert gains[None]["upper"] < 0.1
-    assert gains[0.5]["upper"] >= 0.5
-    assert gains[0.5]["lower"] > 0.2
+        trainer = online_trainer(method, tiny_neo, tmp_path, stakeholders=stakeholders, seed=seed, **options)
+        return gains_of(trainer, HELD_OUT_PROMPTS)
+
+    protected = [gains(0.5, seed) for seed in (42, 0, 1)]
+    assert gains(None, 42)["upper"] < 0.1
+    assert all(own["upper"] >= 0.5 for own in protected)
+    assert np.mean([own["lower"] for own in protected]) > 0.3
 
 
 def test_floors_that_cannot_all_be_met_are_said_so(tiny_neo, tmp_path, caplog):
