@@ -16,7 +16,7 @@ from transformers import PrinterCallback
 
 from trl_cgao import CGAODPOConfig, CGAODPOTrainer
 from trl_cgao.data.load import as_dataset
-from trl_cgao.hardware import has_accelerator
+from trl_cgao.hardware import has_accelerator, has_fast_bfloat16
 from trl_cgao.records import Record
 from trl_cgao.trainers.pairs.batches import model_inputs
 
@@ -44,10 +44,10 @@ def run(name: str, seed: int, store: Store, split: str = "test", variant: str = 
 
 
 def build_trainer(setting: Setting, splits: Splits, folder: str, variant: str = "", **options: Any) -> CGAODPOTrainer:
-    model = setting.model
+    model, in_bfloat16 = setting.model, has_fast_bfloat16(use_cpu=not has_accelerator())
     shared = {
-        "model_init_kwargs": {"dtype": "bfloat16"},
-        "bf16": True,
+        "model_init_kwargs": {"dtype": "bfloat16" if in_bfloat16 else "float32"},
+        "bf16": in_bfloat16,
         "activation_checkpointing": False,
         "num_train_epochs": 1,
         "per_device_train_batch_size": 16,
