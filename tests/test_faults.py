@@ -107,7 +107,7 @@ def test_resuming_another_run_does_not_overwrite_a_finished_one(command_line, tm
 
 def test_a_command_that_resumes_by_name_can_itself_be_repeated(command_line, in_a_process, tmp_path):
     main(command_line("dpo", "out", max_steps=4, save_total_limit=9))
-    start, kept = tmp_path / "out/checkpoint-2", outcome(tmp_path / "out")[0]
+    start, kept = tmp_path / "out/checkpoint-2", (tmp_path / "out/checkpoint-4/adapter_model.safetensors").read_bytes()
     # Rounding depends on the number of threads, so the runs that are compared all get a fresh process.
     assert in_a_process(main, command_line("dpo", "unbroken", resume_from_checkpoint=start)) == 0
     argv = command_line("dpo", "out", resume_from_checkpoint=start)

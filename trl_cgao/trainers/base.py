@@ -140,10 +140,7 @@ class BaseTrainer(TrainerHooks):
         self.changed_settings: list[str] = []
         if checkpoint := find_checkpoint(self.args.output_dir, resume_from_checkpoint):
             self.prepare_to_resume(checkpoint)
-        with self.around_training(is_resuming=bool(checkpoint)):
-            # Only here is it known how many rows are trained on.
-            if checkpoint:
-                resuming.check_steps_left(self, checkpoint)
+        with self.choosing_rows(is_resuming=bool(checkpoint)), self.around_training():
             saving.set_aside_other_runs(self, checkpoint)
             self._state_at_start = copy.deepcopy(self.saved_state.arrays()) if self.args.auto_find_batch_size else None
             self.allow_wrapping_for_ddp()
@@ -152,8 +149,12 @@ class BaseTrainer(TrainerHooks):
             recording.report_on_training(self)
         return output
 
+    def choosing_rows(self, is_resuming: bool) -> AbstractContextManager:
+        """A context in which `train_dataset` holds only the rows that are trained on."""
+        return nullcontext()
+
     @contextmanager
-    def around_training(self, is_resuming: bool) -> Iterator[None]:
+    def around_training(self) -> Iterator[None]:
         """Around transformers' training, which ends by loading the best checkpoint if it is asked to."""
         self.seen_prompts.trained |= held_out.prompts_in(self.train_dataset)
         if self.args.load_best_model_at_end or self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
@@ -307,6 +308,8 @@ class BaseTrainer(TrainerHooks):
             self.set_stakeholders([self.stakeholders[self.stakeholder_names.index(name)] for name in order])
         self.changed_settings = resuming.check_changes(self, checkpoint)
         self.seen_prompts.update(SeenPrompts.of([checkpoint]))
+        with self.choosing_rows(is_resuming=True):
+            resuming.check_steps_left(self, checkpoint)
 
     @contextmanager
     def resuming_from(self, checkpoint: str) -> Iterator[None]:

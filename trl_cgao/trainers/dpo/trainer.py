@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -144,11 +144,14 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
         pairs = tokenize_pairs(dataset, tokenizer, args.max_length, keep_end=keep_end, processes=args.dataset_num_proc)
         return self.accept_rows(split, pairs, tokenizer)
 
+    def choosing_rows(self, is_resuming: bool) -> AbstractContextManager:
+        return self.validation.choosing_pairs(is_resuming)
+
     @contextmanager
-    def around_training(self, is_resuming: bool) -> Iterator[None]:
+    def around_training(self) -> Iterator[None]:
         for name in ("validation", "correction"):
             self.record_extras.pop(name, None)
-        with self.validation.choosing_pairs(is_resuming), super().around_training(is_resuming):
+        with super().around_training():
             yield
             self.record_extras |= self.validation.finish()
 

@@ -35,6 +35,10 @@ _FRACTION_TO_SET_ASIDE = 0.1
 _TRAINING_PER_VALIDATION_PAIR = 4
 _LEAST_STEPS_BETWEEN_CHECKS = 10
 _PAIRS_IN_A_DIRECTION = 192
+_SET_ASIDE = (
+    "Pairs will repeat, so %d of %d are set aside to measure gains. To train on all, give an `eval_dataset` with other "
+    "prompts, and not as a stream."
+)
 _NO_VALIDATION = (
     "Pairs repeat and none could be set aside, so the gains include what was memorised. Give an `eval_dataset`."
 )
@@ -88,6 +92,9 @@ class Validation:
         knows_unseen = not is_resuming or bool(trainer.seen_prompts.trained)
         sets_aside = self._steers and not self.datasets and self._pairs_will_repeat() and knows_unseen
         replaced = self._set_aside() if sets_aside else {}
+        if replaced and not is_resuming:
+            logger.warning(_SET_ASIDE, len(self.datasets[0]), len(trainer.train_dataset))
+            warn_of_too_few(self.datasets[0], trainer.stakeholder_names, "the pairs set aside")
         if self._steers and self.datasets:
             trainer.seen_prompts.validated |= prompts_in(dict(enumerate(self.datasets)))
         with temporarily(trainer, **replaced):
@@ -147,12 +154,6 @@ class Validation:
             or set(names) - count_labels(rest, "train_dataset", names).keys()
         ):
             return {}
-        logger.warning(
-            "Pairs will repeat, so %d of %d are set aside to measure gains. To train on all, give an `eval_dataset` "
-            "with other prompts, and not as a stream.",
-            *map(len, (validation, trainer.train_dataset)),
-        )
-        warn_of_too_few(validation, names, "the pairs set aside")
         self.datasets = [validation]
         # Checkpoints know the data as it was given.
         trainer.all_settings()
