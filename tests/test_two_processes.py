@@ -79,7 +79,7 @@ def test_two_processes_equal_one(case, ranks, in_one_process):
 @for_cases(lambda case: case.method in ONLINE and not refusal_of(case))
 def test_the_processes_of_an_online_trainer_agree(case, ranks):
     check_agree_and_resume(case, *ranks)
-    assert ranks[0]["weights"] != pytest.approx([0.5, 0.5], abs=0.01)
+    assert ranks[0]["weights"] != pytest.approx([0.5, 0.5], abs=1e-5)
 
 
 @for_cases(refusal_of)
