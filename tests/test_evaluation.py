@@ -194,14 +194,14 @@ def test_a_stakeholder_without_held_out_labels_is_named_and_a_rare_one_gets_no_i
 
 def test_noise_among_many_stakeholders_does_not_read_as_harm():
     names, alarms = dict.fromkeys(map(str, range(20)), 1.0), 0
-    for seed in range(10):
+    for seed in range(100):
         gains = np.random.default_rng(seed).normal(size=(100, 20))
         section = summarise(
             Outcomes({"gain": gains, "satisfaction": gains}, np.arange(100), [None] * 100), names, names, 0
         )
         verdict = summary([Result("", evaluation={"pairs": section})])[0]
         alarms += section["overall"]["worst_gain"]["high"] < 0 or "Worse off" in verdict
-    assert alarms <= 1
+    assert alarms <= 10
 
 
 def test_a_runs_own_error_counts_a_prompt_once(tiny_neo, tmp_path):
