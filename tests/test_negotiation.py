@@ -116,6 +116,21 @@ def test_the_gains_do_not_swing():
     assert (np.diff(gains_of_opponents(0, -0.9, [1, 0.4])[150:], axis=0) > 0).all()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_momentum_and_a_constant_learning_rate_start_no_swing(seed):
+    """As in DPO, each of two opponents pulls the one margin towards its side, and less the further it already is."""
+    rng, names = np.random.default_rng(seed), [Stakeholder("a"), Stakeholder("b")]
+    negotiator = GradientNegotiator(names, NegotiationOptions(gain_floor=0.02, decay=0.95), 1)
+    sides, margin, momentum, gains = np.array([1.0, -1.0]), 0.5, 0.0, []
+    for _ in range(300):
+        momentum += 0.1 * (negotiator.weights @ (sides - np.tanh(margin / 2)) - momentum)
+        margin += 0.3 * momentum
+        gains.append(np.tanh(margin / 2))
+        samples = sides * gains[-1] + 0.1 * rng.normal(size=(16, 2))
+        negotiator.update(Measurement(np.full(2, 16), samples.sum(0), (samples**2).sum(0), 16 * sides[:, None]))
+    assert np.std(gains[150:]) < 0.06
+
+
 def test_gains_that_are_only_noise_move_no_weight():
     moved = 0
     for seed in range(40):
@@ -128,7 +143,7 @@ def test_gains_that_are_only_noise_move_no_weight():
 
 
 def test_larger_errors_make_the_weights_react_less():
-    weights = [negotiate(np.eye(2), [0.2, 0.1], gain_errors=[error] * 2).weights[1] for error in (0, 0.02, 10)]
+    weights = [negotiate(np.eye(2), [0.2, 0.0], gain_errors=[error] * 2).weights[1] for error in (0, 0.02, 10)]
     assert weights[0] > weights[1] + 0.1 > weights[2] + 0.2
     assert weights[2] == pytest.approx(0.5, abs=0.01)
 

@@ -1,8 +1,8 @@
-"""The feedback from gains to weights: a proportional-integral controller on each stakeholder's shortfall.
+"""The feedback from gains to weights: a PID controller on each stakeholder's shortfall (Stooke et al., 2020).
 
 A shortfall is how far a gain lies below what it is due. A debt is the sum of the past shortfalls, and grows for as long
-as one lasts, so a loss is repaid. The present shortfall acts too, since gains respond late and a debt alone would make
-them swing (Stooke et al., 2020). One controller serves the fair division of gains, and another each `min_gain`.
+as one lasts, so a loss is repaid. Gains respond late, so a debt alone would make them swing. The shortfall to which the
+gains are heading damps that. One controller serves the fair division of gains, and another each `min_gain`.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 # The pressure from a shortfall of 1, and the debt that it adds in one update.
-_PROPORTIONAL_RATE, _INTEGRAL_RATE = 2.0, 0.08
+_PROPORTIONAL_RATE, _INTEGRAL_RATE = 1.0, 0.12
+# A gain's trend is followed this many updates ahead, to make up for the lag that an optimizer's momentum causes.
+_UPDATES_AHEAD = 5
 # A bounded debt is soon repaid, once a shortfall that nothing could cure has ended.
 _LARGEST_DEBT = 4.0
 # Gains count as at least this many standard errors in size, so that noise and swings make small shortfalls.
@@ -32,18 +34,24 @@ def gain_sizes(gains: np.ndarray, errors: np.ndarray, gain_floor: float) -> np.n
     return np.abs(gains) + _STANDARD_ERRORS * errors + gain_floor
 
 
-def fair_priorities(gains: np.ndarray, sizes: np.ndarray, claims: np.ndarray, debts: np.ndarray) -> Feedback:
+def fair_priorities(
+    gains: np.ndarray, trends: np.ndarray, sizes: np.ndarray, claims: np.ndarray, debts: np.ndarray
+) -> Feedback:
     """How much each stakeholder's claim counts. The pressures are these priorities, whose mean by claim is 1.
 
     The loss −Σ claims·log(gains) is lowest where priority times gain is the same for everyone. So a stakeholder is due
     that common product over its priority, which is never below 0.
     """
     settled = _normalised(debts, claims)
-    due = max(0, np.average(settled * gains, weights=claims)) / settled
-    shortfalls = np.clip((due - gains) / sizes.mean(), -1, 1)
-    debts = debts + _INTEGRAL_RATE * shortfalls
+
+    def shortfalls(gains: np.ndarray) -> np.ndarray:
+        due = max(0, np.average(settled * gains, weights=claims)) / settled
+        return np.clip((due - gains) / sizes.mean(), -1, 1)
+
+    debts = debts + _INTEGRAL_RATE * shortfalls(gains)
     debts = np.maximum(debts - debts.max(), -_LARGEST_DEBT)
-    return Feedback(_normalised(debts + _PROPORTIONAL_RATE * shortfalls, claims), debts)
+    coming = shortfalls(gains + _UPDATES_AHEAD * trends)
+    return Feedback(_normalised(debts + _PROPORTIONAL_RATE * coming, claims), debts)
 
 
 def min_gain_multipliers(

@@ -68,6 +68,7 @@ def negotiate(
     previous_weights: ArrayLike | None = None,
     debts: ArrayLike | None = None,
     gain_errors: ArrayLike | None = None,
+    gain_trends: ArrayLike | None = None,
     follow_gains: bool = True,
     weighting: str | Weighting = NegotiationOptions.weighting,
     fairness_weight: float = NegotiationOptions.fairness_weight,
@@ -89,6 +90,7 @@ def negotiate(
         previous_weights: (n,) the last update's weights, which `worst_group` builds on. By default the entitlements.
         debts: (n,) the last round's `Outcome.debts`. Without them, only the present gains move the weights.
         gain_errors: (n,) the standard errors of `gains`. The larger they are, the less the weights react.
+        gain_trends: (n,) how much `gains` changed in the last update. Acting on it early keeps them from swinging.
         follow_gains: Set it to `False` while the gains may be all noise. Debts then build up, but move no weight.
         weighting: `cgao`, `fixed`, `nash`, `worst_group` or a `Weighting` of your own.
         fairness_weight: Raise it to give more weight to each stakeholder who has gained less.
@@ -138,9 +140,9 @@ def negotiate(
         shares += voting_weight * (voting_shares - shares)
 
     powers, priorities = entitlements, np.ones(n)
-    debts, errors = (
+    debts, errors, trends = (
         np.zeros(n) if given is None else _finite(f"`{name}`", given, (n,))
-        for name, given in [("debts", debts), ("gain_errors", gain_errors)]
+        for name, given in [("debts", debts), ("gain_errors", gain_errors), ("gain_trends", gain_trends)]
     )
     if active.any():
         own_powers = bargaining_powers(agreement[np.ix_(active, active)], entitlements[active])
@@ -149,7 +151,7 @@ def negotiate(
     claims = fairness_weight * entitlements + consensus_weight * powers
     if claims[active].any():
         sizes = gain_sizes(gains, errors, gain_floor)
-        pressure, debts[active] = fair_priorities(gains[active], sizes[active], claims[active], debts[active])
+        pressure, debts[active] = fair_priorities(*(own[active] for own in (gains, trends, sizes, claims, debts)))
         priorities[active] = pressure if follow_gains else 1
 
     scaled_gains = gains / (np.abs(gains[entitled]).mean() + gain_floor)

@@ -67,7 +67,7 @@ class Negotiator(ABC):
         self.min_gains = np.array([stakeholder.min_gain for stakeholder in stakeholders], dtype=float)
         sums = ["counts", "gains", "recent_counts", "recent_gains", "variances", "overstatement", "samples"]
         sums += ["total_weights", "total_gains", "total_variances", "shared_variance", "has_changed"]
-        sums += ["debts", "min_gain_debts"]
+        sums += ["trends", "debts", "min_gain_debts"]
         self.state = {name: np.zeros(len(stakeholders)) for name in sums} | state
         self.state["binned_products"] = np.zeros((BINS, len(stakeholders), len(stakeholders)))
         self.state["previous_weights"] = self.entitlements.copy()
@@ -153,8 +153,10 @@ class Negotiator(ABC):
         recent_decay = self.options.decay**_RECENT_FORGETTING
         surprises = measurement.gains - measurement.counts * ratio(self.state["gains"], self.state["counts"])
         self._add("gains", measurement.gains, self.options.decay)
+        earlier, were_measured = self.recent_gains, self.state["recent_counts"] > 0
         self._add("recent_gains", measurement.gains, recent_decay)
         self._add("recent_counts", measurement.counts, recent_decay)
+        self.state["trends"] = (self.recent_gains - earlier) * were_measured
         self._add("variances", surprises**2, self.options.decay**2)
         self._add("total_gains", measurement.gains)
         self._add("total_variances", measurement.inflation * measurement.squared_gains)
@@ -173,6 +175,7 @@ class Negotiator(ABC):
             previous_weights=self.state["previous_weights"],
             debts=self.state["debts"],
             gain_errors=self.gain_errors,
+            gain_trends=self.state["trends"],
             follow_gains=bool(self.state["has_changed"].any()),
             **self.options.negotiation_options(),
         )

@@ -29,7 +29,10 @@ _RENAMED = {
 # The arrays whose names start so came with these versions. From an earlier checkpoint, they start from 0.
 _ADDED_IN_VERSION = {
     2: ("samples", "signal_", "min_gain_", "recent_", "meter/", "noise/", "known_pairs/"),
-    4: ("variances", "total_gains", "total_variances", "shared_variance", "has_changed", "debts", "binned_products"),
+    4: (
+        *("variances", "total_gains", "total_variances", "shared_variance", "has_changed"),
+        *("trends", "debts", "binned_products"),
+    ),
 }
 # DPO measures gradients only for some weightings, and PPO has a single critic under `pooled`.
 _SHAPED_BY_THE_WEIGHTING = {"gradients", "value_heads/bias"}
