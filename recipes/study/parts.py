@@ -29,10 +29,10 @@ def on_real_data(setting: str, store: Store) -> Results:
 
 
 def optimisers(store: Store) -> Results:
-    results = {"adamw": [_run("un_votes", "cgao", seed, store) for seed in _FEW_SEEDS]}
-    for variant in (*real_dpo.OPTIMIZERS, "eva"):
-        results[variant] = [_run("un_votes", variant, seed, store, variant=variant) for seed in _FEW_SEEDS]
-    return results
+    return {
+        "adamw": [_run("un_votes", "adamw", seed, store, use_muon=False) for seed in _FEW_SEEDS],
+        "muon": [_run("un_votes", "cgao", seed, store) for seed in _FEW_SEEDS],
+    }
 
 
 def simulation(store: Store) -> Results:

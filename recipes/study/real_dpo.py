@@ -1,15 +1,13 @@
 """One run of `CGAODPOTrainer` on real preferences."""
 
 import tempfile
-from functools import cache, partial
-from itertools import islice
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from frozen_trunk import reuse_trunk
-from peft import EvaConfig, LoraConfig, initialize_lora_eva_weights
-from pytorch_optimizer import SOAP
+from peft import LoraConfig
 from real_data import SETTINGS, Setting, Splits
 from store import Store
 from transformers import PrinterCallback
@@ -18,22 +16,14 @@ from trl_cgao import CGAODPOConfig, CGAODPOTrainer
 from trl_cgao.data.load import as_dataset
 from trl_cgao.hardware import has_accelerator, has_fast_bfloat16
 from trl_cgao.records import Record
-from trl_cgao.trainers.pairs.batches import model_inputs
-
-# Both whiten each matrix's gradient, and take AdamW's learning rates.
-OPTIMIZERS = {"muon": partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw"), "soap": SOAP}
-_BATCHES_FOR_EVA = 8
 
 
-def run(name: str, seed: int, store: Store, split: str = "test", variant: str = "", **options: Any) -> Record:
-    """Train with the setting's options and these, and give each stakeholder's gain on `split`, with its error.
-
-    A `variant` is one of the `OPTIMIZERS`, or `eva` for PEFT's initialisation from the layers' inputs.
-    """
+def run(name: str, seed: int, store: Store, split: str = "test", **options: Any) -> Record:
+    """Train with the setting's options and these, and give each stakeholder's gain on `split`, with its error."""
     setting = SETTINGS[name]
     splits = setting.splits(store.data_root, seed)
     with tempfile.TemporaryDirectory() as folder:
-        trainer = build_trainer(setting, splits, folder, variant, seed=seed, **options)
+        trainer = build_trainer(setting, splits, folder, seed=seed, **options)
         if not has_accelerator():
             _reuse_earlier_work(trainer, name, store)
         trainer.train()
@@ -43,7 +33,7 @@ def run(name: str, seed: int, store: Store, split: str = "test", variant: str = 
     return figures | {key: record.get(key) for key in ("mean_weights", "validation", "correction")}
 
 
-def build_trainer(setting: Setting, splits: Splits, folder: str, variant: str = "", **options: Any) -> CGAODPOTrainer:
+def build_trainer(setting: Setting, splits: Splits, folder: str, **options: Any) -> CGAODPOTrainer:
     model, in_bfloat16 = setting.model, has_fast_bfloat16(use_cpu=not has_accelerator())
     shared = {
         "model_init_kwargs": {"dtype": "bfloat16" if in_bfloat16 else "float32"},
@@ -51,12 +41,12 @@ def build_trainer(setting: Setting, splits: Splits, folder: str, variant: str = 
         "activation_checkpointing": False,
         "num_train_epochs": 1,
         "per_device_train_batch_size": 16,
-        "per_device_eval_batch_size": 16,
+        "per_device_eval_batch_size": 64,
+        "use_muon": True,
         "save_strategy": "no",
         "disable_tqdm": True,
     }
     lora = {"r": 16, "lora_alpha": 32, "target_modules": list(model.adapted), "layers_to_transform": list(model.layers)}
-    lora |= {"init_lora_weights": "eva", "eva_config": EvaConfig(rho=1)} if variant == "eva" else {}
     trainer = CGAODPOTrainer(
         model.name,
         args=CGAODPOConfig(folder, **shared | setting.options | options),
@@ -65,12 +55,6 @@ def build_trainer(setting: Setting, splits: Splits, folder: str, variant: str = 
         peft_config=LoraConfig(task_type="CAUSAL_LM", **lora),
     )
     trainer.remove_callback(PrinterCallback)
-    if variant == "eva":
-        batches = map(model_inputs, islice(trainer.get_eval_dataloader(trainer.train_dataset), _BATCHES_FOR_EVA))
-        initialize_lora_eva_weights(trainer.model, list(batches), show_progress_bar=False)
-    elif variant:
-        weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-        trainer.optimizer = OPTIMIZERS[variant](weights, lr=trainer.args.learning_rate, weight_decay=0)
     return trainer
 
 

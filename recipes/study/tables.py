@@ -18,8 +18,6 @@ NAMES = {
     "hindsight": "Hindsight",
     "adamw": "AdamW",
     "muon": "Muon",
-    "soap": "SOAP",
-    "eva": "AdamW from EVA's initialisation",
 }
 
 

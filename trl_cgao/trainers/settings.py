@@ -25,7 +25,7 @@ _NO_BEARING_ON_TRAINING = re.compile(
 )
 _NOT_PRETRAINED = re.compile(r"[._](default|ref)\b|pooler")
 # Loading an optimizer's state brings these back as they were.
-OPTIMIZER_OPTIONS = ("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+OPTIMIZER_OPTIONS = ("optim", "use_muon", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 BASE_WEIGHT, REWARDS, REWARD_FILES = "base weight ", "the rewards", "the rewards' files"
 # After a change in one of these, the reference's rewards are no longer what the policy's should be compared with.
 DECIDE_THE_REWARDS = {

@@ -29,6 +29,7 @@ class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
         decay: The part of the running means that each update keeps. Raise it for steadier weights that react later.
         worst_group_rate: Raise it to make `worst_group` move weight to the worst off faster.
         final_correction: Whether `cgao` ends by moving an adapter that leaves someone without a clear gain.
+        use_muon: Whether to train LoRA with Muon instead of `optim`. Opponents then gain more together.
         style: How rows are written for the model: `plain` (the default), `dialogue` or `chat`.
         save_samples: Whether the record and the report show four prompts with replies.
         fast_forward: Whether to compute each prompt once and skip padding, where that is exact.
@@ -50,6 +51,11 @@ class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
         True,
         "After training under `cgao`, move the adapter by the least that leaves every stakeholder clearly above the "
         "reference on the validation data.",
+    )
+    use_muon: bool = option(
+        False,
+        "Train the LoRA adapter with Muon instead of `optim`, at the same learning rate. It finds more of what "
+        "opposed stakeholders have in common.",
     )
     # DPO's gains are smaller and noisier than those of rewards.
     gain_floor: float = with_default("gain_floor", 0.02)

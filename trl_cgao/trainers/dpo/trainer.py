@@ -39,6 +39,7 @@ from ..starting_point import StartingPoint, loading_options
 from .config import CGAODPOConfig
 from .losses import ScoredPairs, pair_gains, stakeholder_losses
 from .meter import PairMeter
+from .muon import muon_for
 from .reference_cache import ReferenceCache
 from .validation import Validation
 
@@ -122,6 +123,8 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
+        if config.use_muon:
+            self.optimizer_cls_and_kwargs = muon_for(self)
         self.data_collator: LabelCollator = LabelCollator(self.data_collator)
         self.meter = PairMeter(len(found), self._gradient_probe(), self.accelerator.mixed_precision == "fp16")
         self.reference_cache = ReferenceCache(self.ld_alpha)
