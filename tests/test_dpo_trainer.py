@@ -31,21 +31,18 @@ def weights_of(trainer):
 
 @pytest.mark.slow
 def test_the_dissenter_gains_by_default_and_loses_under_uniform_weights(tiny_neo, tmp_path):
-    gains = {}
-    for weighting in ("cgao", "fixed"):
+    def held_out(weighting, seed):
+        options = ADAM | {"per_device_train_batch_size": 16, "beta": 0.5, "lr_scheduler_type": "linear", "seed": seed}
+        validation = {"eval_dataset": Dataset.from_list(tastes(600, seed=2))}
         trainer = dpo_trainer(
-            tiny_neo,
-            tastes(1440),
-            tmp_path,
-            weighting=weighting,
-            per_device_train_batch_size=16,
-            beta=0.5,
-            **ADAM,
+            tiny_neo, tastes(1440), tmp_path, weighting=weighting, trainer_options=validation, **options
         )
         trainer.train()
-        gains[weighting] = trainer.evaluate(Dataset.from_list(tastes(200, seed=1)))
-    assert gains["fixed"]["eval_cgao/gain/dissenter"] < -0.05
-    assert gains["cgao"]["eval_cgao/worst_gain"] > 0.03
+        return trainer.evaluate(Dataset.from_list(tastes(600, seed=1)))
+
+    assert held_out("fixed", 0)["eval_cgao/gain/dissenter"] < -0.05
+    worst = [held_out("cgao", seed)["eval_cgao/worst_gain"] for seed in range(3)]
+    assert min(worst) > 0.01 and np.mean(worst) > 0.03
 
 
 @pytest.mark.parametrize("weighting", ["cgao", "nash", "worst_group"])
