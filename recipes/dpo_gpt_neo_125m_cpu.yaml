@@ -1,11 +1,7 @@
 # DPO for three stakeholders, sized for two CPU cores.
 #   accelerate launch -m trl_cgao dpo --config recipes/dpo_gpt_neo_125m_cpu.yaml
-# Expect 165 steps of about 4 seconds each, up to 4.5 GB of memory, and these held-out figures:
-#                 helpful          harmless         webgpt
-#   gain          +0.003 ± 0.006   -0.004 ± 0.006   +0.020 ± 0.009
-#   mean weight   0.32             0.37             0.31
-# The gradients of `helpful` and `harmless` are almost exactly opposed, and with so few pairs they do not both gain.
-# Measured once with version 0.2.0 on 2 AMD EPYC cores, with local slices of the data sets, from the pretrained model.
+# Expect about 145 steps, of about 4 seconds each where the CPU has bfloat16, and up to 4.5 GB of memory.
+# `helpful` and `harmless` are almost exactly opposed, so with this few pairs their gains are too small to measure.
 model_name_or_path: EleutherAI/gpt-neo-125m
 output_dir: runs/dpo-gpt-neo-125m
 
@@ -15,7 +11,7 @@ data:
   - {source: hh-rlhf/harmless-base, stakeholder: harmless, split: all, max_rows: 1200}
   - {source: webgpt, stakeholder: webgpt, max_rows: 900}
 stakeholders: {helpful: 1, harmless: 1, webgpt: 1}
-validation_fraction: 0
+validation_fraction: 0.1
 test_fraction: 0.2
 max_length: 256
 
@@ -24,6 +20,7 @@ lora_r: 16
 lora_alpha: 32
 lora_target_modules: [q_proj, v_proj]
 
+use_muon: true
 learning_rate: 5.0e-4
 per_device_train_batch_size: 16
 num_train_epochs: 1

@@ -43,12 +43,12 @@ def prepare(argv: list[str]) -> Job:
         protect_earlier_run(options.output_dir)
     set_up_process()
     datasets.disable_progress_bars()
-    splits = split_by_prompt(as_dataset(synthetic_preferences(seed=options.seed)), validation=0, test=0.2)
-    trainers = {label: _trainer(options, weighting, splits["train"]) for label, weighting in _WEIGHTINGS.items()}
+    splits = split_by_prompt(as_dataset(synthetic_preferences(seed=options.seed)), validation=0.2, test=0.2)
+    trainers = {label: _trainer(options, weighting, splits) for label, weighting in _WEIGHTINGS.items()}
     return partial(_run, trainers, splits["test"], Path(options.output_dir))
 
 
-def _trainer(options: DemoOptions, weighting: str, rows: datasets.Dataset) -> CGAODPOTrainer:
+def _trainer(options: DemoOptions, weighting: str, splits: dict[str, datasets.Dataset]) -> CGAODPOTrainer:
     no_checkpointing: dict = {CHECKPOINTING: False}
     args = CGAODPOConfig(
         options.output_dir,
@@ -63,7 +63,8 @@ def _trainer(options: DemoOptions, weighting: str, rows: datasets.Dataset) -> CG
     return CGAODPOTrainer(
         options.model_name_or_path,
         args=args,
-        train_dataset=rows,
+        train_dataset=splits["train"],
+        eval_dataset=splits["validation"],
         stakeholders=list(TASTES),
         peft_config=LoraConfig(r=16, lora_alpha=32, task_type=task_of(options.model_name_or_path)),
     )
