@@ -11,10 +11,10 @@ METHODS = ["DPO", "Reward", "GRPO", "PPO"]
 _NEEDED = ("cgao_*.json", "*.safetensors", "adapter_config.json", "trainer_state.json", "*.pt", "*.pth")
 
 
-def trainer_for(method, model, folder):
+def trainer_for(method, model, folder, **more):
     task = "SEQ_CLS" if method == "Reward" else "CAUSAL_LM"
     options = ADAM | {"peft": lora(r=1, target_modules=["v_proj"], task_type=task), "max_steps": 8}
-    options |= {"save_strategy": "steps", "save_steps": 4}
+    options |= {"save_strategy": "steps", "save_steps": 4} | more
     if method in ("DPO", "Reward"):
         return build(method, model, labelled_pairs(64), folder, **options)
     return online_trainer(method, model, folder, [share_of("abcdefgh"), share_of("ijklmnop")], **options)

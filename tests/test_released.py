@@ -13,6 +13,7 @@ from trl_cgao import write_report
 from trl_cgao.rewards.heads import Heads
 
 RENAMED = {"clues": "signal_statistics", "debts": "min_gain_debts", "tastes": "meter/preference_directions"}
+RENAMED |= {"shortfall_integrals": "min_gain_debts"}
 
 
 @pytest.mark.parametrize(
@@ -35,4 +36,11 @@ def test_released_checkpoints_resume_whole_and_their_records_are_read(tiny_neo, 
     assert result.run == json.loads((checkpoint / "cgao_run.json").read_text())
     if method == "Reward":
         saved = json.loads((checkpoint / "cgao_reward.json").read_text())
-        assert asdict(Heads.load(str(checkpoint))) | {"format_version": 1} == saved | {"style": None}
+        assert asdict(Heads.load(str(checkpoint))) | {"format_version": 1} == {"style": None} | saved
+
+
+def test_a_released_checkpoint_is_not_resumed_with_muon(tiny_neo, tmp_path):
+    zipfile.ZipFile(max(Path(__file__).parent.glob("recorded/checkpoints_*.zip"))).extractall(tmp_path)
+    trainer = trainer_for("DPO", tiny_neo, tmp_path / "out", use_muon=True)
+    with pytest.raises(ValueError, match="`use_muon` cannot change"):
+        trainer.train(str(tmp_path / "DPO"))

@@ -74,6 +74,11 @@ def measured(name, **gains):
     ("gains", "verdict"),
     [
         ({"a": 0.2, "b": 0.3}, "Every stakeholder gained."),
+        (
+            {"a": 0.11, "b": 0},
+            "No stakeholder's gain can be told from noise. "
+            "Among several stakeholders, an interval that only just clears 0 can be chance.",
+        ),
         ({"a": 0.05, "b": -0.05}, "No stakeholder's gain can be told from noise."),
         ({"a": 0.2, "b": -0.2, "c": 0, "d": 0.3}, "Worse off: b (-0.200). Better off: a and d. Too close to call: c."),
     ],

@@ -90,10 +90,14 @@ def _correction(run: Record) -> list[Finding]:
             f"validation data, {worst} went from {before[f'gain/{worst}']:+.3f} to {after[f'gain/{worst}']:+.3f}."
         )
         return [Finding(text, is_alarming=True)]
+    if correction.get("outcome") == "not_found":
+        worst = correction["worst_off"]
+        gain = run["validation"][f"gain/{worst}"]
+        text = f"No small correction does enough for {worst}, whose gain on the validation data stays at {gain:+.3f}."
+        return [Finding(text, is_alarming=gain < 0)]
     reasons = {
         "unsupported": "which needs an adapter and neither FSDP nor DeepSpeed",
         "too_few_prompts": f"which needs {FEWEST_PROMPTS} validation prompts",
-        "not_found": f"since no small move gives {correction.get('worst_off')} a clear gain",
     }
     reason = reasons.get(correction.get("outcome"))
     return [Finding(f"There was no final correction, {reason}.")] if reason else []

@@ -136,7 +136,8 @@ def _best_source(run: Record) -> Source:
         errors = run.get("running_errors", {})
         gains = {name: _interval_around(gain, *errors.get(name, (0, 0))) for name, gain in run["gains"].items()}
     caveat = "That is by the running gains in training, not by held-out data."
-    return Source("Running gain in training", gains, caveat, is_running=True)
+    title = "Running gain in training" + ", which may include what was memorised" * ("running_errors" not in run)
+    return Source(title, gains, caveat, is_running=True)
 
 
 def _measured_source(run: Record, where: str, metrics: dict[str, float]) -> Source:

@@ -10,6 +10,7 @@ from .result import Interval, Result
 # to losses, since a loss that is overlooked does more harm than a gain that is not yet confirmed.
 _FALSE_LOSSES, _FALSE_GAINS = 0.045, 0.004
 _MOST_NAMES = 5
+_BARELY_CLEAR = " Among several stakeholders, an interval that only just clears 0 can be chance."
 
 
 def verdict(result: Result) -> str:
@@ -38,14 +39,15 @@ def _outcome(tables: list[dict[str, Interval]], result: Result) -> str:
     won = [name for name in clear_winners(gains) if name not in lost]
     # Without an interval a gain may be large, so it is shown instead of being called close.
     unjudged = [f"{name} ({gain.value:+.2f})" for name, gain in gains.items() if gain.low is None and name not in lost]
+    unclear = [name for name, gain in gains.items() if name not in won and name not in lost and gain.low is not None]
+    note = _BARELY_CLEAR * any(sign_of(gains[name]) for name in unclear)
     if not (won or lost or unjudged or unmeasured):
-        return f"No stakeholder's {'accuracy' if on_accuracy else 'gain'} can be told from noise."
+        return f"No stakeholder's {'accuracy' if on_accuracy else 'gain'} can be told from noise.{note}"
     losses = [f"{name} ({lost[name].value:+.3f})" for name in sorted(lost, key=lambda name: lost[name].value)]
     titles = ("Below chance", "Above chance") if on_accuracy else ("Worse off", "Better off")
-    unclear = [name for name, gain in gains.items() if name not in won and name not in lost and gain.low is not None]
     others = ("Too close to call", "Too few held-out prompts to judge", "Not measured")
     parts = zip((*titles, *others), (losses, won, unclear, unjudged, unmeasured), strict=True)
-    return " ".join(f"{title}: {listed(names)}." for title, names in parts if names)
+    return " ".join(f"{title}: {listed(names)}." for title, names in parts if names) + note
 
 
 def has_loser(result: Result) -> bool:

@@ -84,4 +84,6 @@ def save_settings(settings: Settings, checkpoint: Path) -> None:
 def changed_settings(settings: Settings, checkpoint: str) -> list[str]:
     """The names of those that are known to differ from the checkpoint's."""
     saved = read_record(file)["digests"] if (file := Path(checkpoint, _FILE)).exists() else {}
+    # A checkpoint that does not mention Muon holds another optimizer's state.
+    saved.setdefault("use_muon", digest(False))
     return [name for name, own in settings.items() if saved.get(name, own) != own]

@@ -16,6 +16,6 @@ def muon_for(trainer: "CGAODPOTrainer") -> tuple[type[torch.optim.Optimizer], di
         raise ValueError("`use_muon` needs whole matrices, so it does not work under FSDP or DeepSpeed.")
     for name, weight in trainer.model.named_parameters():
         if weight.requires_grad and not (".lora_" in name and weight.dim() == 2):
-            raise ValueError(f"`use_muon` trains only LoRA's matrices, but {name} is to be trained too.")
+            raise ValueError(f"`use_muon` trains only LoRA's matrices, and not {name}. Use a plain LoRA adapter.")
     # This scaling gives the updates the size of AdamW's, so the same learning rates serve.
     return torch.optim.Muon, {"lr": trainer.args.learning_rate, "adjust_lr_fn": "match_rms_adamw"}

@@ -154,6 +154,7 @@ class CGAODPOTrainer(BaseTrainer, DPOTrainer):
     def around_training(self) -> Iterator[None]:
         for name in ("validation", "correction"):
             self.record_extras.pop(name, None)
+        self.validation.announce()
         with super().around_training():
             yield
             self.record_extras |= self.validation.finish()

@@ -72,7 +72,7 @@ class Validation:
     def __init__(self, trainer: "CGAODPOTrainer") -> None:
         self._trainer = trainer
         self.datasets: list[Dataset] = []
-        self.trains_again = False
+        self.trains_again = self._are_set_aside = False
 
     @property
     def are_pairs_new(self) -> bool:
@@ -92,13 +92,18 @@ class Validation:
         knows_unseen = not is_resuming or bool(trainer.seen_prompts.trained)
         sets_aside = self._steers and not self.datasets and self._pairs_will_repeat() and knows_unseen
         replaced = self._set_aside() if sets_aside else {}
-        if replaced and not is_resuming:
-            logger.warning(_SET_ASIDE, len(self.datasets[0]), len(trainer.train_dataset))
-            warn_of_too_few(self.datasets[0], trainer.stakeholder_names, "the pairs set aside")
+        self._are_set_aside = bool(replaced)
         if self._steers and self.datasets:
             trainer.seen_prompts.validated |= prompts_in(dict(enumerate(self.datasets)))
         with temporarily(trainer, **replaced):
             yield
+
+    def announce(self) -> None:
+        """Tell the user if training pairs were set aside."""
+        if self._are_set_aside:
+            (pairs,) = self.datasets
+            logger.warning(_SET_ASIDE, len(pairs), len(pairs) + len(self._trainer.train_dataset))
+            warn_of_too_few(pairs, self._trainer.stakeholder_names, "the pairs set aside")
 
     def check_running_gains(self) -> None:
         """Once pairs repeat, their gains include what was memorised. So the validation pairs are measured at times."""
