@@ -65,7 +65,8 @@ class Case(NamedTuple):
     def options(self):
         in_bfloat16 = {"bf16": True} if self.tuning == "full" else BFLOAT16_LORA
         # Under DeepSpeed, transformers can evaluate before training only from within `train`.
-        on_start = {"eval_on_start": True, "trainer_options": {"eval_dataset": held_out_rows(self.method)}}
+        # Under this name, the rows do not steer the run.
+        on_start = {"eval_on_start": True, "trainer_options": {"eval_dataset": {"test": held_out_rows(self.method)}}}
         evaluation = on_start if self.setup.startswith("zero") else {"evaluate_first": True}
         # An odd batch, so that a group of replies straddles the processes.
         sizes = {"per_device_train_batch_size": 3 if self.method in ONLINE else 2, "gradient_accumulation_steps": 2}
