@@ -21,6 +21,13 @@ def grpo(model, folder, stakeholders, rows=8, **options):
     return build("GRPO", model, prompts, folder, stakeholders=stakeholders, **settings)
 
 
+def test_a_reward_may_be_annotated_with_a_type_that_is_not_imported(tiny_neo, tmp_path):
+    def annotated(completion_ids: OnlyForTypeCheckers, **_):  # noqa: F821
+        return lower(completion_ids)
+
+    assert grpo(tiny_neo, tmp_path, [Stakeholder("s", reward=annotated)]).train().global_step == 2
+
+
 @pytest.mark.parametrize("in_median", [False, True])
 def test_training_and_evaluate_call_a_reward_alike_even_inside_an_event_loop(tiny_neo, tmp_path, in_median):
     calls, loops = [], set()

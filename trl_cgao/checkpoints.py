@@ -17,7 +17,7 @@ def is_whole(checkpoint: str | os.PathLike) -> bool:
     """Return whether the checkpoint was saved completely, and not cut short by a crash or a full disk."""
     try:
         json.loads(Path(checkpoint, LAST_FILE).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except FileNotFoundError, NotADirectoryError, ValueError:
         return False
     return True
 

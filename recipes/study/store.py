@@ -25,7 +25,7 @@ class Store:
     waits: bool = field(default=True, compare=False)
 
     @property
-    def patient(self) -> "Store":
+    def patient(self) -> Store:
         """For a result without which nothing else can go on."""
         return replace(self, waits=True)
 

@@ -26,7 +26,7 @@ class RatedReply(NamedTuple):
     rater: str
     ratings: dict[str, float]
 
-    def in_group_of(self, other: "RatedReply") -> "RatedReply":
+    def in_group_of(self, other: RatedReply) -> RatedReply:
         """This reply with the context of `other`, and with its spelling of their rater's name."""
         ratings = {other.rater or name: rating for name, rating in self.ratings.items()}
         return RatedReply(other.context, self.reply, other.rater, ratings)

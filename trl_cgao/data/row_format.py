@@ -28,7 +28,7 @@ class RowFormat:
         write_record(asdict(self), Path(folder, _FILE))
 
     @classmethod
-    def of(cls, name: str) -> "RowFormat | None":
+    def of(cls, name: str) -> RowFormat | None:
         """The format of the model in a folder or on the hub, or None if `trl_cgao` did not train that model."""
         if file := find_file(name, _FILE):
             record = read_record(file)

@@ -4,9 +4,8 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from os.path import commonprefix
 from typing import Any
 
 from ..names import clean_name
@@ -71,7 +70,7 @@ def number(value: Any, what: str) -> float | None:
         value = value.replace(",", ".")
     try:
         result = math.nan if value is None else float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         result = math.inf
     if math.isinf(result):
         raise ValueError(f"{what} must be a number or empty, got {value!r}.")
@@ -85,13 +84,20 @@ def probability(value: Any, what: str) -> float | None:
     return result
 
 
+def common_length(*sequences: Sequence[Any]) -> int:
+    """The length of the start that all `sequences` have in common."""
+    # In sorted order, whatever the first and the last share is shared by all.
+    first, last = min(sequences), max(sequences)  # type: ignore[type-var]
+    return next((index for index, item in enumerate(first) if item != last[index]), len(first))
+
+
 def separate_prompt(chosen: Text, rejected: Text) -> Row:
     """Cut two whole dialogues into their common prompt and their two replies.
 
     The cut follows the last `Assistant:` marker that they have in common or, in other text, the last whole word.
     """
     if isinstance(chosen, str) and isinstance(rejected, str):
-        common_start = commonprefix([chosen, rejected])
+        common_start = chosen[: common_length(chosen, rejected)]
         if ASSISTANT in common_start:
             cut = common_start.rindex(ASSISTANT) + len(ASSISTANT)
         else:

@@ -28,7 +28,7 @@ class SeenPrompts:
     validated: set[int] = field(default_factory=set)
 
     @classmethod
-    def of(cls, models: Iterable[str | os.PathLike]) -> "SeenPrompts":
+    def of(cls, models: Iterable[str | os.PathLike]) -> SeenPrompts:
         """The prompts that any of these saved models or checkpoints has seen.
 
         Nothing is known about a model that `trl_cgao` did not train.
@@ -44,7 +44,7 @@ class SeenPrompts:
     def all(self) -> set[int]:
         return self.trained | self.validated
 
-    def update(self, other: "SeenPrompts") -> None:
+    def update(self, other: SeenPrompts) -> None:
         self.trained |= other.trained
         self.validated |= other.validated
 

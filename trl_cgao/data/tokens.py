@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from datasets import Dataset, IterableDataset
@@ -20,7 +19,7 @@ from ..checks import InputError
 from ..records import digest
 from .load import describe_counts
 from .row_format import RowFormat
-from .rows import Row, Text
+from .rows import Row, Text, common_length
 from .styles import restyle, style_of
 from .truncation import Chat, bare_chat, cut_chat, map_texts, room_for_prompt, truncate
 
@@ -272,7 +271,8 @@ class RowTokenizer:
             return ""
         chat, flags = [{"role": "user", "content": "Hello"}], {"tokenize": False, "add_generation_prompt": True}
         texts = (self.tokenizer.apply_chat_template(chat, **flags, enable_thinking=thinks) for thinks in (True, False))
-        return commonprefix([text.rpartition("Hello")[2] for text in texts]).strip()
+        headers = [text.rpartition("Hello")[2] for text in texts]
+        return headers[0][: common_length(*headers)].strip()
 
 
 def count_unfit(encoded: Sequence[Tokens | Unusable]) -> tuple[Counter[str], int]:
@@ -315,5 +315,5 @@ def _split(prompt: list[int], wholes: list[list[int]]) -> Tokens:
 
     A token can span the end of the prompt, so the replies start at the first token that differs from the prompt's.
     """
-    cut = len(commonprefix([prompt, *wholes]))
+    cut = common_length(prompt, *wholes)
     return Tokens(prompt[:cut], [ids[cut:] for ids in wholes])

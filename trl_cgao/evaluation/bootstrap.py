@@ -2,19 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
 
 import numpy as np
 
 from ..intervals import FEWEST_PROMPTS, percentile_tail
 
 Estimate = dict[str, float]
-Key = TypeVar("Key", bound=Hashable)
 
 _RESAMPLES = 1000
 
 
-def bootstrap(
+def bootstrap[Key: Hashable](
     statistic: Callable[[np.ndarray], Mapping[Key, float]],
     prompts: int,
     seed: int,

@@ -37,7 +37,7 @@ class HeldOutPairs:
     groups: list[Hashable | None]
 
     @classmethod
-    def of(cls, pairs: Dataset, names: list[str], policy: Policy, max_length: int) -> "HeldOutPairs":
+    def of(cls, pairs: Dataset, names: list[str], policy: Policy, max_length: int) -> HeldOutPairs:
         tokenized, dropped, cut = tokenize_pairs(pairs, policy.rows, max_length)
         log_unfit("held-out", dropped, cut)
         if not (rows := list(tokenized)):
@@ -75,6 +75,6 @@ class HeldOutPairs:
     def perplexity(self, log_probs: np.ndarray, seed: int) -> Estimate:
         """The perplexity of the preferred replies: of each pair, the one that its stakeholders prefer on average."""
         preferred = np.arange(len(log_probs)), (np.nanmean(self.labels, axis=1) < 0.5).astype(int)
-        tokens = np.array([len(reply) for reply in self.replies]).reshape(-1, 2)
-        log_probs, tokens = (np.bincount(self.prompt_numbers, part[preferred]) for part in (log_probs, tokens))
+        lengths = np.array([len(reply) for reply in self.replies]).reshape(-1, 2)
+        log_probs, tokens = (np.bincount(self.prompt_numbers, part[preferred]) for part in (log_probs, lengths))
         return perplexity(log_probs, tokens, seed)

@@ -35,7 +35,7 @@ class Replies:
     k: int
 
     @classmethod
-    def sampled(cls, policy: Policy, rows: list[Row], options: EvaluationOptions, k: int) -> "Replies":
+    def sampled(cls, policy: Policy, rows: list[Row], options: EvaluationOptions, k: int) -> Replies:
         room = policy.length_within(options.max_length) - options.max_new_tokens
         if room < 1:
             raise InputError(f"Replies of {options.max_new_tokens} tokens leave no room for a prompt.")
@@ -73,7 +73,7 @@ class Replies:
         log_probs = policy.log_probs([ids[:1] for ids in prompts], [ids[1:] for ids in prompts])
         return {"perplexity": perplexity(log_probs, np.array([len(ids) - 1 for ids in prompts]), seed)}
 
-    def samples(self, reference: "Replies") -> list[Record]:
+    def samples(self, reference: Replies) -> list[Record]:
         return [
             sample_of(self.rows[row]["prompt"], self.texts[row], reference.texts[row])
             for row in range(0, len(self.rows), self.k)[:SAMPLES]

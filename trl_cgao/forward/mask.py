@@ -24,16 +24,16 @@ class AttentionMask(Tensor):
     window: int | None
 
     @classmethod
-    def of(cls, attention: Attention, window: int | None = None) -> "AttentionMask":
+    def of(cls, attention: Attention, window: int | None = None) -> AttentionMask:
         # Its shape fits no attention scores, so a model that reads it as a plain mask fails instead of leaking.
         mask = torch.empty(1, 1, 0, 0, dtype=torch.bool).as_subclass(cls)
         mask.attention, mask.window = attention, window
         return mask
 
-    def to(self, *args: Any, **kwargs: Any) -> "AttentionMask":
+    def to(self, *args: Any, **kwargs: Any) -> AttentionMask:
         return self
 
-    def __getitem__(self, index: Any) -> "AttentionMask":
+    def __getitem__(self, index: Any) -> AttentionMask:
         """Some versions of transformers cut the mask to the length of the keys."""
         return self
 

@@ -55,7 +55,7 @@ class Packing:
     index: Tensor
 
     @classmethod
-    def from_padded(cls, input_ids: Tensor, keep: Tensor, groups: Sequence[Sequence[int]]) -> "Packing":
+    def from_padded(cls, input_ids: Tensor, keep: Tensor, groups: Sequence[Sequence[int]]) -> Packing:
         """Pack the tokens of `input_ids` (R, T) where `keep` (R, T) is set. `groups` partitions the R rows."""
         ids, kept = input_ids.cpu().numpy(), keep.bool().cpu().numpy()
         index = np.zeros(ids.shape, dtype=np.int64)

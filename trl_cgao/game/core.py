@@ -142,7 +142,7 @@ def in_core(game: Game, allocation: ArrayLike) -> bool:
     print(in_core(gloves, [1, 0, 0]), in_core(gloves, [0.5, 0.25, 0.25]))  # True False
     ```
     """
-    affordable = np.sum(allocation) <= game.table[-1] + _TOLERANCE * _scale(game)
+    affordable = np.asarray(allocation).sum() <= game.table[-1] + _TOLERANCE * _scale(game)
     return strongest_objection(game, allocation) is None and bool(affordable)
 
 

@@ -42,7 +42,7 @@ class Game:
             raise ValueError(f"The empty coalition must have value 0, got {empty}.")
 
     @classmethod
-    def from_function(cls, n: int, value: Callable[[frozenset[int]], float]) -> "Game":
+    def from_function(cls, n: int, value: Callable[[frozenset[int]], float]) -> Game:
         """Make a game from a function that values one coalition at a time.
 
         Args:
@@ -69,7 +69,7 @@ class Game:
         return cls(n, values)
 
     @classmethod
-    def from_table(cls, table: ArrayLike | Mapping[Collection[int], float]) -> "Game":
+    def from_table(cls, table: ArrayLike | Mapping[Collection[int], float]) -> Game:
         """Make a game from a table of its coalitions' values.
 
         Args:
@@ -133,7 +133,7 @@ class Game:
         members[0, list(coalition)] = True
         return float(self.values(members)[0])
 
-    def subgame(self, players: Collection[int]) -> "Game":
+    def subgame(self, players: Collection[int]) -> Game:
         """Restrict the game to some of its players.
 
         Args:

@@ -26,7 +26,7 @@ class StepGame(Game):
         self._weighted_agreement = agreement * np.outer(entitlements, entitlements)
         super().__init__(len(entitlements), self._values)
 
-    def subgame(self, players: Collection[int]) -> "StepGame":
+    def subgame(self, players: Collection[int]) -> StepGame:
         if (members := list(players)) == list(range(self.n)):
             return self
         return StepGame(self._agreement[np.ix_(members, members)], self._entitlements[members], self._conflict_weight)

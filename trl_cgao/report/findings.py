@@ -93,7 +93,7 @@ def _correction(run: Record) -> list[Finding]:
     if correction.get("outcome") == "not_found":
         worst = correction["worst_off"]
         gain = run["validation"][f"gain/{worst}"]
-        text = f"No small correction does enough for {worst}, whose gain on the validation data stays at {gain:+.3f}."
+        text = f"No small correction does enough for {worst}, whose gain on the validation data stays at {gain:+z.3f}."
         return [Finding(text, is_alarming=gain < 0)]
     reasons = {
         "unsupported": "which needs an adapter and neither FSDP nor DeepSpeed",

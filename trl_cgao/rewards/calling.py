@@ -5,6 +5,7 @@ import inspect
 import math
 import os
 import threading
+from annotationlib import Format
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -81,7 +82,7 @@ def call_rewards(
 
 def check_finite(rewards: np.ndarray, names: Sequence[str]) -> None:
     if (infinite := np.isinf(rewards).any(axis=0)).any():
-        raise InputError(f"The reward of {names[infinite.argmax()]!r} is infinite.")
+        raise InputError(f"The reward of {names[int(infinite.argmax())]!r} is infinite.")
 
 
 @cache
@@ -97,7 +98,8 @@ def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
 
 def _check_signature(name: str, function: Callable, arguments: dict[str, Any]) -> None:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(**arguments)
+        # Its annotations may name types that are imported only for type checkers.
+        inspect.signature(function, follow_wrapped=False, annotation_format=Format.STRING).bind(**arguments)
     except TypeError as error:
         advice = f"It is given {sorted(arguments)}, and needs `**kwargs` for those that it does not use."
         raise InputError(f"The reward of {name!r} cannot be called: {error}. {advice}") from None
@@ -112,7 +114,7 @@ def _as_scores(name: str, result: Any, replies: int) -> list[float]:
         try:
             # Adding 0 refuses a text such as "1", which `float` would accept.
             scores.append(math.nan if score is None else float((score.item() if hasattr(score, "item") else score) + 0))
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             raise InputError(f"{rule}, got {score!r:.80} for one.") from None
     if len(scores) != replies:
         raise InputError(f"The reward of {name!r} gave {len(scores)} scores for {replies} replies.")

@@ -52,7 +52,7 @@ class Heads:
         write_record(asdict(self), Path(folder, HEADS_FILE))
 
     @classmethod
-    def load(cls, name: str, **loading: Any) -> "Heads | None":
+    def load(cls, name: str, **loading: Any) -> Heads | None:
         """The heads of the model in a folder or on the hub, or None if `CGAORewardTrainer` did not train it."""
         file = find_file(name, HEADS_FILE, **file_options(loading))
         if file is None:

@@ -42,7 +42,7 @@ class Classifier:
     ```
     """
 
-    model: "str | os.PathLike | PreTrainedModel | PeftModel | RewardModel"
+    model: str | os.PathLike | PreTrainedModel | PeftModel | RewardModel
     label: str | int | None = None
     tokenizer: PreTrainedTokenizerBase | None = None
     style: str | None = None

@@ -122,7 +122,7 @@ class RewardSources:
             raise ValueError(f"The `reward` of {name!r} must be a name, a model or a function, got {reward!r}.")
         return reward
 
-    def _load(self, kind: type, model: Any, *options: Any) -> "_Source":
+    def _load(self, kind: type, model: Any, *options: Any) -> _Source:
         source = _Source(kind, os.fspath(model) if isinstance(model, os.PathLike) else model, options)
         if source not in self._loaded:
             self._loaded[source] = model if isinstance(model, kind) else source.load(self._loading_of(source.name))
@@ -140,10 +140,10 @@ class RewardSources:
             return self._loading
         return self._loading | {"quantization_config": self.quantized_bases[base], "device_map": {"": self._device}}
 
-    def _judge(self, source: "_Source", principle: str, prompts: list, completions: list, **_: Any) -> list[float]:
+    def _judge(self, source: _Source, principle: str, prompts: list, completions: list, **_: Any) -> list[float]:
         return self._loaded[source].score(principle, prompts, completions).tolist()
 
-    def _scores(self, source: "_Source", prompts: list, completions: list, completion_ids: list, **more: Any) -> Tensor:
+    def _scores(self, source: _Source, prompts: list, completions: list, completion_ids: list, **more: Any) -> Tensor:
         if source not in self._latest or self._latest[source][0] is not completions:
             model = self._loaded[source]
             model.input.template_options = self.template_options

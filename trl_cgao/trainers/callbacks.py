@@ -21,7 +21,7 @@ _NOISE_COORDINATES = 1 << 15
 _NOISE_DECAY = 0.95
 
 
-def optional_callbacks(trainer: "BaseTrainer") -> list[TrainerCallback]:
+def optional_callbacks(trainer: BaseTrainer) -> list[TrainerCallback]:
     """Those that the `SharedOptions` ask for."""
     args, callbacks = trainer.args, [trainer.gradient_noise]
     if args.l1_penalty or args.l2_penalty:
@@ -41,7 +41,7 @@ def optional_callbacks(trainer: "BaseTrainer") -> list[TrainerCallback]:
 class EarlyStopping(TrainerCallback):
     """Unlike transformers' own, it counts from the logs, so that a resumed run stops where an unbroken one does."""
 
-    def __init__(self, trainer: "BaseTrainer") -> None:
+    def __init__(self, trainer: BaseTrainer) -> None:
         self._trainer = trainer
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

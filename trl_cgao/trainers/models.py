@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 logger = logging.get_logger(__name__)
 
 
-def keep_reference(trainer: "BaseTrainer") -> None:
+def keep_reference(trainer: BaseTrainer) -> None:
     """Gains are measured against the starting model, which TRL keeps only where its own loss needs it."""
     model, args = trainer.model, trainer.args
     # The critic of an earlier PPO run is no part of the policy.
@@ -39,7 +39,7 @@ def keep_reference(trainer: "BaseTrainer") -> None:
         add_fused_lm_head(reference, temperature=args.temperature, cast_lm_head_to_fp32=args.cast_lm_head_to_fp32)
 
 
-def settle_precision(trainer: "BaseTrainer") -> str:
+def settle_precision(trainer: BaseTrainer) -> str:
     """Measure how coarsely half precision rounds the model's outputs, and train in float32 if that is too much.
 
     Returns:
@@ -66,7 +66,7 @@ def settle_precision(trainer: "BaseTrainer") -> str:
     return "raised"
 
 
-def choose_forward_pass(trainer: "BaseTrainer") -> bool:
+def choose_forward_pass(trainer: BaseTrainer) -> bool:
     """Turn on the fast forward pass where it is exact. Returns whether it is on."""
     args, is_seq2seq = trainer.args, forward.is_seq2seq(trainer.model)
     models = [trainer.accelerator.unwrap_model(model) for model in models_of(trainer)]
@@ -96,5 +96,5 @@ def choose_forward_pass(trainer: "BaseTrainer") -> bool:
     return is_fast
 
 
-def models_of(trainer: "BaseTrainer") -> list[Any]:
+def models_of(trainer: BaseTrainer) -> list[Any]:
     return [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]

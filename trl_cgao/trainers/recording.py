@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def build_record(trainer: "BaseTrainer") -> Record:
+def build_record(trainer: BaseTrainer) -> Record:
     args, state = trainer.args, trainer.state
     return {
         "format_version": FORMAT_VERSION,
@@ -42,7 +42,7 @@ def build_record(trainer: "BaseTrainer") -> Record:
     }
 
 
-def _negotiation(trainer: "BaseTrainer") -> Record:
+def _negotiation(trainer: BaseTrainer) -> Record:
     names, negotiator, outcome = trainer.stakeholder_names, trainer.negotiator, trainer.negotiator.outcome
     objectors, excess = outcome.objection or ((), 0.0)
     return {
@@ -76,7 +76,7 @@ def save_record(record: Record, folder: Path, with_report: bool) -> None:
         write_page([Result(folder.resolve().name, saved)], folder / REPORT_FILE)
 
 
-def report_on_training(trainer: "BaseTrainer") -> None:
+def report_on_training(trainer: BaseTrainer) -> None:
     """Save the record, and log the report's alarms. A failure is only logged, since the model is not yet saved."""
     folder = trainer.args.output_dir
     try:

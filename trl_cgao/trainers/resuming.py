@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .base import BaseTrainer
 
 
-def check_changes(trainer: "BaseTrainer", checkpoint: str) -> list[str]:
+def check_changes(trainer: BaseTrainer, checkpoint: str) -> list[str]:
     """The names of the settings that differ from the checkpoint's. Refuses one whose change would have no effect."""
     check_same_adapter(trainer.model, checkpoint)
     changed = [*_changes_in_record(trainer, checkpoint), *changed_settings(trainer.all_settings(), checkpoint)]
@@ -35,7 +35,7 @@ def check_changes(trainer: "BaseTrainer", checkpoint: str) -> list[str]:
     return list(dict.fromkeys(changed))
 
 
-def check_steps_left(trainer: "BaseTrainer", checkpoint: str) -> None:
+def check_steps_left(trainer: BaseTrainer, checkpoint: str) -> None:
     """Refuse to resume with changed settings if no step is left in which they could act."""
     changed = trainer.changed_settings
     args, state = trainer.args, TrainerState.load_from_json(Path(checkpoint, LAST_FILE))
@@ -89,7 +89,7 @@ def load_renamed_weights(model: Any, checkpoint: str) -> None:
         model.load_state_dict(saved.state_dict())
 
 
-def _changes_in_record(trainer: "BaseTrainer", checkpoint: str) -> list[str]:
+def _changes_in_record(trainer: BaseTrainer, checkpoint: str) -> list[str]:
     """Every release's checkpoints have a record, which shows the stakeholders' claims and the negotiation's options."""
     if not (trainer.stakeholders and (saved := run_of(checkpoint))):
         return []

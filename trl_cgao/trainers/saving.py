@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _STAMP = re.compile(r"\n<!-- trl_cgao rewrites this file only while it is unedited: (\w+) -->\n?")
 
 
-def set_aside_other_runs(trainer: "BaseTrainer", resumed_from: str | None) -> None:
+def set_aside_other_runs(trainer: BaseTrainer, resumed_from: str | None) -> None:
     """Move away the checkpoints in `output_dir` that do not lead to the run that is starting."""
     folder, base = trainer.args.output_dir, trainer.model.config.name_or_path
     others = other_checkpoints(folder, resumed_from)

@@ -54,7 +54,7 @@ def data_settings(train_dataset: Any) -> Settings:
     return {"train_dataset": digest([digest(table.to_pydict()) for table in tables])}
 
 
-def weight_settings(trainer: "BaseTrainer") -> Settings:
+def weight_settings(trainer: BaseTrainer) -> Settings:
     """Tells starting models apart by some of their weights, coarsely enough that precision makes no difference."""
     # It matters only where a checkpoint leaves weights out: an adapter's base, or the reference policy.
     if not (hasattr(trainer.model, "peft_config") or hasattr(trainer, "ref_model")):

@@ -24,7 +24,7 @@ class StartingPoint:
     quantization_config: Any
     name: str = ""
 
-    def load_adapter(self, load: Callable = load_language_model) -> "StartingPoint":
+    def load_adapter(self, load: Callable = load_language_model) -> StartingPoint:
         """If `model` names an adapter, load it so that it is trained further."""
         if not isinstance(self.model, str | os.PathLike):
             return self

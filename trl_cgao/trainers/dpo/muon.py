@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .trainer import CGAODPOTrainer
 
 
-def muon_for(trainer: "CGAODPOTrainer") -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+def muon_for(trainer: CGAODPOTrainer) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     """The optimizer's class and arguments, as transformers' `optimizer_cls_and_kwargs`."""
     if trainer.optimizer is not None:
         raise ValueError("Give either `use_muon` or an optimizer of your own in `optimizers`.")

@@ -69,7 +69,7 @@ class Validation:
         trains_again: Whether an earlier call of `train` has trained on some of the training pairs.
     """
 
-    def __init__(self, trainer: "CGAODPOTrainer") -> None:
+    def __init__(self, trainer: CGAODPOTrainer) -> None:
         self._trainer = trainer
         self.datasets: list[Dataset] = []
         self.trains_again = self._are_set_aside = False
@@ -207,7 +207,10 @@ class Validation:
             return {"outcome": "not_needed"}, measured
         weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         margins = correct(
-            weights, evidence, lambda index: self._gradient(protected[index], weights), lambda: self._measure().margins
+            weights,
+            evidence,
+            lambda index: self._gradient(protected.item(index), weights),
+            lambda: self._measure().margins,
         )
         record: Record = {"outcome": "not_found", "worst_off": trainer.stakeholder_names[protected[worst_off]]}
         if margins is None:

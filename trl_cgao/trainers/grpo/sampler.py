@@ -27,7 +27,7 @@ class ReplySampler:
         replaces_trls: Whether our sampler draws the policy's replies, instead of TRL's `generate` or vLLM.
     """
 
-    def __init__(self, trainer: "CGAOGRPOTrainer") -> None:
+    def __init__(self, trainer: CGAOGRPOTrainer) -> None:
         args, extra = trainer.args, trainer.args.generation_kwargs or {}
         options = {name: getattr(args, name) for name in _SAMPLING_OPTIONS}
         options |= {"max_new_tokens": args.max_completion_length, "eos_token_id": trainer.eos_token_ids}

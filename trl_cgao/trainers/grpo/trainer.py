@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ from .config import CGAOGRPOConfig
 from .prompts import PromptEncoder, check_prompts
 from .sampler import ReplySampler
 
-Prompts: TypeAlias = Dataset | IterableDataset
+type Prompts = Dataset | IterableDataset
 
 
 class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
@@ -302,7 +302,7 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         with as_reference, self.accelerator.autocast():
             reply_ids = self.sampler.sample(model, prompt_ids, seed)
         prompts = [row["prompt"] for row in own_rows]
-        completions = list(map(self.prompts.tokenizer.decode_reply, prompts, prompt_ids, reply_ids))
+        completions = list(map(self.prompts.tokenizer.decode_reply, prompts, prompt_ids, reply_ids, strict=True))
         reference.add(keys, self.reward_signs * self.score_without_logging(own_rows, completions, reply_ids))
 
     def _check_for_silence(self, replies: ScoredReplies, group_size: int) -> None:

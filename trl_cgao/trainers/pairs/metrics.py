@@ -26,7 +26,7 @@ class HeldOutPairs(NamedTuple):
     losses: Tensor
     prompts: Tensor
 
-    def gathered(self, accelerator: Accelerator) -> "HeldOutPairs":
+    def gathered(self, accelerator: Accelerator) -> HeldOutPairs:
         """Those of all processes. A part that is the same for all stakeholders may be (pairs, 1)."""
         parts = [part.detach().to(self.labels).expand_as(self.labels).contiguous() for part in self]
         return HeldOutPairs(*accelerator.gather_for_metrics(parts))

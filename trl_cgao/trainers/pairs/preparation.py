@@ -1,7 +1,7 @@
 """From a data set of preference pairs to one of tokens that fit."""
 
 from collections import Counter
-from typing import Any, TypeAlias
+from typing import Any
 
 from datasets import Dataset, IterableDataset
 from trl.trainer.utils import global_then_local_main_first
@@ -12,7 +12,7 @@ from ...data.tokens import ROWS_AT_ONCE, RowTokenizer, Tokens, Unusable, UsableR
 from ...records import digest
 from .labels import PROMPT_HASH
 
-Pairs: TypeAlias = Dataset | IterableDataset
+type Pairs = Dataset | IterableDataset
 Batch = dict[str, list]
 
 SIDES = ("chosen", "rejected")

@@ -22,7 +22,7 @@ _TOKENS_WITH_LOGITS = 1024
 
 
 @torch.no_grad()
-def log_probs_as_sampled(trainer: "CGAOPPOTrainer", batch: Batch) -> tuple[Tensor, Tensor]:
+def log_probs_as_sampled(trainer: CGAOPPOTrainer, batch: Batch) -> tuple[Tensor, Tensor]:
     """(B, T) each token's log-probability under the policy's sampler, and under the reference's."""
     model, config, has_encoder = trainer.model, trainer.sampler.generation_config, is_seq2seq(trainer.model)
     prompts, in_prompt = batch["prompt_ids"], batch["prompt_mask"].bool()
