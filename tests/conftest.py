@@ -1,8 +1,9 @@
 import os
 
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TQDM_DISABLE="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TQDM_DISABLE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 
 import gc
+import multiprocessing
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,10 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+# Data loaders and the tests of faults share one fork server. Otherwise each child would import everything.
+multiprocessing.set_forkserver_preload(
+    ["trl_cgao.cli.sft", "trl_cgao.trainers.reward.trainer", "trl_cgao.trainers.ppo.trainer"]
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,10 +49,11 @@ def tiny_neo(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_t5(tmp_path_factory):
     from tiny import tiny_tokenizer
-    from transformers import T5Config, T5ForConditionalGeneration
+    from transformers import T5Config, T5ForConditionalGeneration, set_seed
 
     sizes = {"vocab_size": 257, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     config = T5Config(**sizes, eos_token_id=0, pad_token_id=1, decoder_start_token_id=1)
+    set_seed(0)
     T5ForConditionalGeneration(config).save_pretrained(folder := tmp_path_factory.mktemp("t5"))
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)

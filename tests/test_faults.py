@@ -26,9 +26,6 @@ SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4} | ADAM
 @pytest.fixture(scope="module")
 def in_a_process():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["trl_cgao.cli.sft", "trl_cgao.trainers.reward.trainer", "trl_cgao.trainers.ppo.trainer"]
-    )
 
     def run(function, *arguments):
         (process := context.Process(target=function, args=arguments)).start()
