@@ -5,7 +5,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
 from ..names import clean_name
@@ -86,9 +85,10 @@ def probability(value: Any, what: str) -> float | None:
 
 def common_length(*sequences: Sequence[Any]) -> int:
     """The length of the start that all `sequences` have in common."""
-    # In sorted order, whatever the first and the last share is shared by all.
-    first, last = min(sequences), max(sequences)  # type: ignore[type-var]
-    return next((index for index, item in enumerate(first) if item != last[index]), len(first))
+    for index, items in enumerate(zip(*sequences, strict=False)):
+        if items.count(items[0]) < len(items):
+            return index
+    return min(map(len, sequences))
 
 
 def separate_prompt(chosen: Text, rejected: Text) -> Row:
@@ -103,8 +103,7 @@ def separate_prompt(chosen: Text, rejected: Text) -> Row:
         else:
             cut = len(re.sub(r"^\S*\s*", "", common_start[::-1]))
     else:
-        turns = zip(chosen[:-1], rejected[:-1], strict=False)
-        cut = len(list(takewhile(lambda pair: pair[0] == pair[1], turns)))
+        cut = common_length(chosen[:-1], rejected[:-1])
     return {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
 
 
