@@ -1,6 +1,8 @@
 import os
 
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TQDM_DISABLE="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TQDM_DISABLE="1", TOKENIZERS_PARALLELISM="false")
+# Tiny models run faster without a thread pool. Child processes inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import gc
 import multiprocessing
@@ -15,14 +17,6 @@ settings.load_profile("seeded")
 multiprocessing.set_forkserver_preload(
     ["trl_cgao.cli.sft", "trl_cgao.trainers.reward.trainer", "trl_cgao.trainers.ppo.trainer"]
 )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def one_thread():
-    """Tiny models run faster without a thread pool."""
-    import torch
-
-    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="module", autouse=True)
