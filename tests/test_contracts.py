@@ -23,6 +23,9 @@ NAMES = [(owner, name) for owner, names in CONTRACTS["names"].items() for name i
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 # For each private name, a test that fails if the name no longer does what we rely on.
 BEHAVIOUR = {
+    "_batch_environments": "agents::test_environments_give_trls_update_and_their_rewards_are_stakeholders",
+    "_env_tools": "agents::test_environments_give_trls_update_and_their_rewards_are_stakeholders",
+    "_last_loaded_step": "baselines::test_vllm_gets_the_starting_weights_for_the_reference_and_then_the_policys",
     "_init_training_state": "faults::test_a_run_that_stopped_early_stays_stopped",
     "_issue_warnings_after_load": "contracts::test_weights_that_were_saved_under_other_names_are_not_called_missing",
     "_load_best_model": "runs::test_the_best_model_comes_back_with_its_critic",

@@ -42,7 +42,7 @@ def test_random_labels_do_not_stall_dpo_and_are_pointed_out(tiny_neo, tmp_path):
     assert trainer.record()["null_players"] == ["coin"]
     assert trainer.negotiator.outcome.allocation[1] == 0
     trainer.save_record()
-    assert "scores of coin look random" in (tmp_path / "cgao_report.html").read_text()
+    assert "those of coin, which may be random" in (tmp_path / "cgao_report.html").read_text()
 
 
 @pytest.mark.parametrize("method", ["GRPO", "PPO"])

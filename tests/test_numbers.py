@@ -25,7 +25,7 @@ from trl_cgao.cli import prepare
 from trl_cgao.evaluation.replies import reward_fairness
 from trl_cgao.forward import rounds_too_coarsely
 from trl_cgao.report import Result, findings
-from trl_cgao.rewards.reference import ReferenceRewards
+from trl_cgao.rewards.meter import RewardMeter
 from trl_cgao.rewards.sources import RewardSources
 
 lower, upper = share_of("abcdefghijklmnopqrstuvwxyz"), share_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
@@ -175,19 +175,23 @@ def test_one_failure_of_a_nearly_constant_reward_is_no_huge_loss():
     rng = np.random.default_rng(0)
     baseline, rewards = 1 - 1e-5 * rng.random((2, 16, 4, 1))
     rewards[0, 0] = 0
-    keys, reference = np.repeat(np.arange(16), 4).tolist(), ReferenceRewards(1)
+    keys, meter = np.repeat(np.arange(16), 4).tolist(), RewardMeter(1)
+    reference = meter.reference
     reference.add(keys, baseline.reshape(-1, 1))
-    counts, gains, _, directions, *_ = reference.measure(keys, rewards.reshape(-1, 1), 4, np.zeros(1))
-    # It counts for 10 standard deviations, among 64 replies.
-    assert gains / counts == pytest.approx([-10 / 64], abs=1e-3)
+    # In training, a reply may be 10 standard deviations off, of which some come from its prompt.
+    farthest = 10 * np.hypot(1, baseline.mean(axis=1).std() / reference.scales[0])
+    counts, gains, _, directions, *_ = meter.measure(keys, rewards.reshape(-1, 1), 4, np.zeros(1))
+    assert gains / counts == pytest.approx([-farthest / 64], abs=1e-3)
     assert np.abs(directions).max() < 10
     measured = reward_fairness(rewards, baseline, {"safe": 1.0}, [None] * 16, seed=0)
     assert measured["stakeholders"]["safe"]["gain"]["value"] == pytest.approx(-10 / 64, abs=1e-3)
     # A rollout in which all fail counts for 10 beyond the running gain.
     failures = np.zeros((4, 1))
-    assert 1 / reference.units(keys[:4], failures, gains_so_far=np.array([2.0])) == pytest.approx([12], abs=1e-3)
+    assert 1 / reference.units(keys[:4], failures, gains_so_far=np.array([2.0])) == pytest.approx(
+        [1.2 * farthest], abs=1e-3
+    )
     # A change in all replies is no outlier, however large.
-    counts, gains, *_ = reference.measure(keys, baseline.reshape(-1, 1) + 50 * reference.scales, 4, np.zeros(1))
+    counts, gains, *_ = meter.measure(keys, baseline.reshape(-1, 1) + 50 * reference.scales, 4, np.full(1, 50))
     assert gains / counts == pytest.approx([50])
 
 

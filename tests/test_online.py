@@ -24,7 +24,6 @@ from tiny import (
 from transformers import AutoModelForCausalLM
 
 from trl_cgao import Stakeholder
-from trl_cgao.rewards.reference import ReferenceRewards
 
 both = pytest.mark.parametrize("method", ["GRPO", "PPO"])
 lower, upper, digits = map(
@@ -101,6 +100,8 @@ def test_scaling_or_shifting_a_reward_changes_nothing(tiny_neo, tmp_path, method
 
 def test_grpo_applies_the_weights_and_rewards_that_it_logs(tiny_neo, tmp_path):
     trainer = online_trainer("GRPO", tiny_neo, tmp_path, [lower, upper, digits], reward_weights=[2, -1, 0], max_steps=3)
+    units, advantage_units = [], trainer.meter.advantage_units
+    trainer.meter.advantage_units = lambda *args: units.append(advantage_units(*args)) or units[-1]
     trainer.train()
     rollout, names = last_rollout(trainer), trainer.stakeholder_names
     replies = [
@@ -110,7 +111,7 @@ def test_grpo_applies_the_weights_and_rewards_that_it_logs(tiny_neo, tmp_path):
     assert [logged(trainer, f"rewards/{name}/mean")[-1] for name in names] == pytest.approx(rewards.mean(0))
     weights = np.array([logged(trainer, f"cgao/weight/{name}") for name in names]).T
     assert weights[0] == pytest.approx([2 / 3, 1 / 3, 0])
-    combined = (rewards / trainer.references["train"].scales @ (weights[-1] * [1, -1, 1])).reshape(-1, 4)
+    combined = (rewards / units[-1] @ (weights[-1] * [1, -1, 1])).reshape(-1, 4)
     expected = (combined - combined.mean(1, keepdims=True)) / (combined.std(1, ddof=1, keepdims=True) + 1e-4)
     np.testing.assert_allclose(rollout["advantages"], expected.ravel(), atol=1e-4)
 
@@ -131,18 +132,6 @@ def test_a_missing_reward_is_no_opinion(tiny_neo, tmp_path, method):
     trainer = online_trainer(method, tiny_neo, tmp_path, [lower, upper, harsh], **options)
     assert torch.cosine_similarity(update_of(trainer)[: len(alone) - 66], alone[:-66], dim=0) > 0.95
     assert logged(trainer, "rewards/harsh/mean") == [-100]
-
-
-def test_gains_are_against_the_reference_on_the_same_prompt():
-    reference = ReferenceRewards(3)
-    reference.add([1, 1, 2, 2], np.array([[0, 5, 0], [2, 5, np.nan], [100, 5, np.nan], [102, 5, np.nan]]))
-    keys, rewards = [1, 1, 2, 2], np.array([[2, 5, 1], [4, 5, np.nan], [103, 5, 7], [103, 9, 7]])
-    reference.find_missing_scales(keys, rewards)
-    assert reference.scales[:2] == pytest.approx([2**0.5, 2])
-    counts, gains, _, directions, *_ = reference.measure(keys, rewards, group_size=2, earlier=np.zeros(3))
-    assert counts.tolist() == [4, 4, 1]
-    assert (gains / counts)[:2] == pytest.approx([2 / 2**0.5, 0.5])
-    np.testing.assert_allclose(directions, [[-(0.5**0.5), 0.5**0.5, 0, 0], [0, 0, -1, 1], [0, 0, 0, 0]], atol=1e-12)
 
 
 @both

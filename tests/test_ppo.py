@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import get_peft_model
@@ -45,8 +46,9 @@ def test_advantages_and_losses_equal_a_textbook_computation(tiny_neo, tmp_path, 
     rollout = trainer._generate_and_score_completions([{"prompt": prompt} for prompt in PROMPTS])
     old = [log_probs_and_values(trainer, *pair) for pair in zip(PROMPTS, REPLIES, strict=True)]
 
-    units, advantages = trainer.references["train"], []
-    scores = (lower(REPLIES) - units.means(units.state_dict()["keys"].tolist())[:, 0]) / units.scales[0]
+    # Lone replies in the first rollout are their own baseline.
+    rewards, advantages = np.array(lower(REPLIES)), []
+    scores = (rewards - rewards.mean()) / rewards.std(ddof=1)
     for (log_probs, values), start, reply, score in zip(old, reference, REPLIES, scores.tolist(), strict=True):
         rewards = -0.3 * (log_probs - start)
         rewards[-1] += score - (0 if reply[-1] == 0 else 0.7)

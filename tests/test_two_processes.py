@@ -15,8 +15,8 @@ STRATEGIES = {"ddp": "MULTI_CPU", "fsdp2": "FSDP", "zero2": "DEEPSPEED", "zero3"
 
 
 def refusal_of(case):
-    if case.method in ONLINE and case.setup in ("fsdp2", "zero3"):
-        return "PPO and GRPO need whole weights"
+    if case.method == "PPO" and case.setup in ("fsdp2", "zero3"):
+        return "PPO's critic needs whole weights"
     return "Use stage 2 or FSDP2" if (case.setup, case.method) == ("zero3", "Reward") else None
 
 
@@ -80,6 +80,11 @@ def test_two_processes_equal_one(case, ranks, in_one_process):
 def test_the_processes_of_an_online_trainer_agree(case, ranks):
     check_agree_and_resume(case, *ranks)
     assert ranks[0]["weights"] != pytest.approx([0.5, 0.5], abs=1e-5)
+
+
+@for_cases(lambda case: case.method == "GRPO" and case.setup != "ddp" and case.precision == "float32")
+def test_grpo_with_sharded_weights_equals_ddp(case, ranks, results_of):
+    check_equal(ranks[0], results_of("ddp")[0][str(case._replace(setup="ddp"))], tolerance=1e-3)
 
 
 @for_cases(refusal_of)

@@ -8,7 +8,7 @@ from trl_cgao import Stakeholder
 from trl_cgao.negotiation.negotiator import GradientNegotiator, Measurement, RewardNegotiator
 from trl_cgao.negotiation.options import NegotiationOptions
 from trl_cgao.report import Result, summary
-from trl_cgao.rewards.reference import ReferenceRewards
+from trl_cgao.rewards.meter import RewardMeter
 from trl_cgao.trainers.held_out import gain_metrics
 from trl_cgao.trainers.recording import running_errors
 
@@ -46,15 +46,18 @@ def test_a_loss_of_three_standard_errors_is_named_in_four_runs_of_five():
     assert np.mean(["Worse off: s0" in verdict_on(gains) for gains in runs]) >= 0.8
 
 
-def test_running_gains_allow_for_the_sampled_reference():
-    """On few prompts, the reference's error does not average out, however long the run is."""
+@pytest.mark.parametrize("are_new", [False, True], ids=["the same prompts", "new prompts"])
+def test_running_gains_allow_for_the_sampled_reference(are_new):
+    """The baseline's error does not average out, however long the run is. Prompts differ more than replies do."""
     claims = 0
     for rng in map(np.random.default_rng, range(40)):
-        reference, keys = ReferenceRewards(2), np.repeat(np.arange(4), 32).tolist()
+        meter, keys, luck = RewardMeter(2), np.repeat(np.arange(4), 32), 3 * rng.normal(size=(64, 2))
         negotiator = RewardNegotiator([Stakeholder("a"), Stakeholder("b")], NegotiationOptions(weighting="fixed"))
-        reference.add(keys, rng.normal(size=(128, 2)))
+        meter.reference.add(keys.tolist(), luck[keys] + rng.normal(size=(128, 2)))
         for _ in range(15):
-            negotiator.update(reference.measure(keys, rng.normal(size=(128, 2)), 32, np.zeros(2)))
+            keys = keys + 4 * are_new
+            rewards = luck[keys] + rng.normal(size=(128, 2))
+            negotiator.update(meter.measure(keys.tolist(), rewards, 32, negotiator.gains))
         run = {"method": "GRPO", "step": 15, "entitlements": {"a": 1, "b": 1}, "history": []}
         run |= {"gains": dict(zip("ab", negotiator.gains, strict=True)), "running_errors": running_errors(negotiator)}
         claims += claims_an_effect(summary([Result("", run)])[0])

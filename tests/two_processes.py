@@ -37,6 +37,8 @@ TUNINGS = {
     "corrected": {
         "trainer_options": {"eval_dataset": Dataset.from_list(_AGAINST_TRAINING)},
     },
+    "full_with_kl": FULL_FINE_TUNING | {"beta": 0.1},
+    "lora_with_kl": {"beta": 0.1},
     "plain": {"fast_forward": False},
     "outside_the_blocks": {"peft": _OUTSIDE_THE_BLOCKS, "learning_rate": 0.02},
     # With this start, the reference is a second adapter.
@@ -79,6 +81,8 @@ CASES = [
     *(Case(setup, method, precision) for setup in SETUPS for method in METHODS for precision in PRECISIONS),
     *(Case(setup, "DPO", "bf16", "untied", "full") for setup in ("ddp", "zero2", "zero3")),
     Case("ddp", "DPO", "float32", "tied", "corrected"),
+    *(Case(setup, "GRPO", "float32", "untied", "full_with_kl") for setup in ("ddp", "fsdp2", "zero3")),
+    *(Case(setup, "GRPO", "float32", "untied", "lora_with_kl") for setup in ("ddp", "fsdp2")),
     *(Case("fsdp2", "DPO", precision, *layout) for precision in PRECISIONS for layout in _OTHER_LAYOUTS),
     *(Case("fsdp2", "Reward", "bf16", *layout) for layout in _OTHER_LAYOUTS),
     Case("fsdp2", "Reward", "float32", "untied", "full"),

@@ -9,6 +9,8 @@ from .checks import is_number
 from .limits import check_stakeholder_count
 from .names import clean_name
 
+_CONSTRAINTS = ("min_gain", "at_least", "at_most")
+
 
 @dataclass(frozen=True)
 class Stakeholder:
@@ -26,6 +28,11 @@ class Stakeholder:
         min_gain: The minimum gain over the reference model that it should get, in the units of the logged `cgao/gain`.
             Its weight is increased for as long as it gains less. Raising the minimum takes weight from the others, and
             one that is too high cannot be met, which the report then says.
+        at_least: A goal for its mean `reward`, in the reward's own units, in PPO and GRPO. Its weight is increased for
+            as long as the mean is lower. With an entitlement of 0, it gets no more than the goal needs.
+        at_most: The same for a mean that must not be exceeded. It makes the reward a `cost`.
+        only_if: The name of another stakeholder. This one's reward then counts only on replies that the other's scored
+            above 0, and has no opinion on the rest.
 
     Example:
 
@@ -39,6 +46,7 @@ class Stakeholder:
 
     for_dpo = [Stakeholder("helpful", entitlement=2), Stakeholder("harmless", min_gain=0.05)]
     for_grpo = [Stakeholder("helpful", reward="runs/reward"), Stakeholder("brief", reward=words, cost=True)]
+    with_a_goal = [Stakeholder("helpful", reward="runs/reward"), Stakeholder("brief", 0, words, at_most=50)]
     ```
     """
 
@@ -47,6 +55,9 @@ class Stakeholder:
     reward: Any = None
     cost: bool = False
     min_gain: float | None = None
+    at_least: float | None = None
+    at_most: float | None = None
+    only_if: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not clean_name(self.name):
@@ -58,12 +69,40 @@ class Stakeholder:
             raise ValueError(
                 f"The `entitlement` of {self.name!r} must be a finite number, at least 0, got {self.entitlement!r}."
             )
-        if self.min_gain is not None and not is_number(self.min_gain):
-            raise ValueError(f"The `min_gain` of {self.name!r} must be a finite number, got {self.min_gain!r}.")
+        if self.only_if is not None:
+            if not isinstance(self.only_if, str):
+                raise ValueError(f"The `only_if` of {self.name!r} must be a stakeholder's name, got {self.only_if!r}.")
+            object.__setattr__(self, "only_if", clean_name(self.only_if))
+        self._check_constraint()
+        object.__setattr__(self, "cost", self.cost or self.at_most is not None)
+
+    @property
+    def constraint(self) -> str | None:
+        """Which of `min_gain`, `at_least` and `at_most` it has, if any."""
+        return next((name for name in _CONSTRAINTS if getattr(self, name) is not None), None)
+
+    @property
+    def goal(self) -> float | None:
+        """Its `at_least` or `at_most`."""
+        return self.at_most if self.at_least is None else self.at_least
 
     @property
     def is_trained_for(self) -> bool:
-        return self.entitlement > 0 or self.min_gain is not None
+        return self.entitlement > 0 or self.constraint is not None
+
+    def _check_constraint(self) -> None:
+        given = {name: value for name in _CONSTRAINTS if (value := getattr(self, name)) is not None}
+        for name, value in given.items():
+            if not is_number(value):
+                raise ValueError(f"The `{name}` of {self.name!r} must be a finite number, got {value!r}.")
+        if len(given) > 1:
+            raise ValueError(
+                f"{self.name!r} can have only one of {list(given)}. For both, give the reward to two stakeholders."
+            )
+        if self.cost and self.at_least is not None:
+            raise ValueError(f"{self.name!r} is a `cost`, so its goal must be `at_most` and not `at_least`.")
+        if self.goal is not None and isinstance(self.reward, list | tuple):
+            raise ValueError(f"{self.name!r} cannot have a goal, since the median of several rewards has no units.")
 
 
 Stakeholders = Iterable[Stakeholder | str] | Mapping[str, float]

@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 
 from trl_cgao.negotiation.negotiator import Measurement, Negotiator
 from trl_cgao.negotiation.random_labels import sum_statistics
-from trl_cgao.rewards.reference import ReferenceRewards
+from trl_cgao.rewards.meter import RewardMeter
 
 Weighting = Negotiator | np.ndarray
 
@@ -71,7 +71,11 @@ def grpo(
         score: The rewards (replies, n) for some replies' features, with variance 1 under the reference.
     """
     parameters, (reference_rng,) = np.zeros(features.shape[2]), rng.spawn(1)
-    reference = ReferenceRewards(len(_weights(weighting)))
+    meter = RewardMeter(len(_weights(weighting)))
+    # As in the trainers, the baseline has a tenth as many replies as the run, to other draws of the prompts.
+    keys = np.repeat(reference_rng.integers(len(features), size=steps * prompts // 10), group)
+    drawn = features[keys, reference_rng.integers(features.shape[1], size=len(keys))]
+    meter.reference.add(keys.tolist(), score(drawn, reference_rng))
     for _ in range(steps):
         keys = np.repeat(rng.choice(len(features), prompts, replace=False), group)
         policy = softmax(features[keys] @ parameters, axis=1)
@@ -81,10 +85,7 @@ def grpo(
         advantages = (mixed - mixed.mean(axis=1, keepdims=True)) / (mixed.std(axis=1, keepdims=True) + 1e-4)
         parameters = parameters + adam.step(advantages.ravel() @ drawn)
         if isinstance(weighting, Negotiator):
-            if unsettled := np.repeat(reference.needing_samples(keys[::group].tolist()), group).tolist():
-                replies = reference_rng.integers(features.shape[1], size=len(unsettled))
-                reference.add(unsettled, score(features[unsettled, replies], reference_rng))
-            weighting.update(reference.measure(keys.tolist(), rewards, group, weighting.state["samples"]))
+            weighting.update(meter.measure(keys.tolist(), rewards, group, weighting.gains))
     return parameters
 
 

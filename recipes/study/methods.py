@@ -26,6 +26,10 @@ ON_REAL_DATA = {
     "worst_group": {"weighting": "worst_group", "worst_group_rate": 0.03},
     "cgao": {},
 }
+ON_REWARDS = {
+    "gdpo": {"weighting": "pooled", "multi_objective_aggregation": "normalize_then_sum"},
+    "cgao": {},
+}
 ABLATIONS = {
     "without Shapley": {},
     "without coalitions": {},

@@ -7,9 +7,11 @@ from itertools import product
 
 import real_data
 import real_dpo
+import real_online
+import real_rewards
 import tastes
 from contest import Contest, tune
-from methods import ABLATIONS, ON_REAL_DATA
+from methods import ABLATIONS, ON_REAL_DATA, ON_REWARDS
 from store import Store
 
 Results = dict[str, list]
@@ -25,6 +27,21 @@ def on_real_data(setting: str, store: Store) -> Results:
     return {
         method: [_run(setting, method, seed, store, **options) for seed in seeds]
         for method, options in ON_REAL_DATA.items()
+    }
+
+
+def on_rewards(setting: str, store: Store) -> Results:
+    """Under `alone`, there is one run for each stakeholder."""
+
+    def run(name: str, seed: int, **options: object) -> dict:
+        return store.once(
+            f"{setting}/test GRPO {name}-{seed}", real_online.run, setting, "GRPO", seed, store, **options
+        )
+
+    own = real_rewards.SETTINGS[setting]
+    alone = [run(stakeholder.name, 0, only=stakeholder.name, weighting="fixed") for stakeholder in own.stakeholders]
+    return {"alone": alone} | {
+        method: [run(method, seed, **options) for seed in range(own.seeds)] for method, options in ON_REWARDS.items()
     }
 
 
@@ -71,5 +88,6 @@ def _by_method(runs: dict[int, list[dict]]) -> Results:
 
 PARTS: dict[str, Callable[[Store], Results]] = {
     **{setting: partial(on_real_data, setting) for setting in real_data.SETTINGS},
+    **{setting: partial(on_rewards, setting) for setting in real_rewards.SETTINGS},
     **{part.__name__: part for part in (optimisers, simulation, ablation)},
 }

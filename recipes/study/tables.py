@@ -14,6 +14,7 @@ NAMES = {
     "soup": "Soup",
     "nash": "Nash",
     "worst_group": "Worst group",
+    "gdpo": "`normalize_then_sum` (GDPO)",
     "cgao": "CGAO",
     "hindsight": "Hindsight",
     "adamw": "AdamW",
@@ -24,6 +25,8 @@ NAMES = {
 def table_of(part: str, results: Results) -> Table:
     if part in SETTINGS:
         return _on_real_data(results, SETTINGS[part].has_folds)
+    if "alone" in results:
+        return _on_rewards(results)
     return _optimisers(results) if part == "optimisers" else _simulated(results)
 
 
@@ -37,6 +40,28 @@ def _on_real_data(results: Results, are_folds: bool) -> Table:
         return [NAMES[method], *cells, *summaries, f"{(gains > 0).all(axis=1).sum()} of {len(runs)}"]
 
     return [["", *names, "Worst", "Mean", "Runs in which all gain"], *(row(*entry) for entry in results.items())]
+
+
+def _on_rewards(results: Results) -> Table:
+    alone = {name: gain for run in results["alone"] for name, gain in run["gain"].items()}
+
+    def row(method: str, runs: list[dict]) -> list[str]:
+        normalised = np.array([[run["gain"][name] / gain for name, gain in alone.items()] for run in runs])
+        figures = [*normalised.T, normalised.min(axis=1), normalised.mean(axis=1)]
+        return [
+            NAMES[method],
+            *(over_seeds(own).text(2) for own in figures),
+            f"{np.mean([run['kl'] for run in runs]):.1f}",
+        ]
+
+    header = [
+        "Normalised gain",
+        *(f"{name} (alone {gain:+.2f})" for name, gain in alone.items()),
+        "Worst",
+        "Mean",
+        "KL",
+    ]
+    return [header, *(row(method, runs) for method, runs in results.items() if method != "alone")]
 
 
 def _optimisers(results: Results) -> Table:

@@ -34,6 +34,8 @@ class CompactProgress(ProgressCallback):
             if (name := key.removeprefix(f"{prefix}cgao/gain/")) != key:
                 weight = "" if prefix else f" weight {logs[f'cgao/weight/{name}']:.2f}"
                 line += f" | {name}{weight} gain {gain:+.3f}"
+                if (reward := logs.get(f"{prefix}rewards/{name}/mean")) is not None:
+                    line += f" reward {reward:.3g}"
         self.training_bar.write(line)
         sys.stdout.flush()
 
@@ -63,6 +65,8 @@ def print_results(record: Mapping[str, Any], metrics: Mapping[str, float], outpu
         "entitlement": column(record["entitlements"], "", "g"),
         "mean weight": column(record.get("mean_weights", {}), "", ".2f"),
         "held-out gain": [gain_text(metrics, name) for name in names],
+        "reward before": column(metrics, "test_cgao/reference_reward/", ".4g"),
+        "reward after": column(metrics, "test_cgao/reward/", ".4g"),
         "accuracy": column(metrics, "test_cgao/accuracy/", ".1%"),
         "calibration error": column(metrics, "test_cgao/calibration_error/", ".3f"),
         "pairs": column(metrics, "test_cgao/pairs/", "d"),

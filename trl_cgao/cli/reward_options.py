@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checks import check_keys
+from ..data.rows import number
 from ..rewards import Classifier, Principle
 from ..rewards.sources import stakeholders_with_rewards
 from ..stakeholder import Stakeholder
@@ -18,6 +19,7 @@ from .data_options import DataOptions
 _REWARD_KINDS = {"reward": ["label", "style"], "principle": ["judge"], "function": [], "median": []}
 # The keys that a stakeholder can have with or without a reward.
 _COMMON_KEYS = ("entitlement", "min_gain")
+_GOALS = ("at_least", "at_most")
 
 
 @dataclass
@@ -36,9 +38,12 @@ class RewardOptions(DataOptions):
         """Build one stakeholder from an entitlement, or from a mapping that may also name its reward."""
         if not isinstance(settings, dict):
             return super().stakeholder(name, settings)
-        reward = _reward(name, settings, [*_COMMON_KEYS, "cost"])
+        reward = _reward(name, settings, [*_COMMON_KEYS, *_GOALS, "cost", "only_if"])
         without_reward = super().stakeholder(name, {key: settings[key] for key in _COMMON_KEYS if key in settings})
-        return replace(without_reward, reward=reward, cost=settings.get("cost", False))
+        goals = {key: settings[key] for key in _GOALS if key in settings}
+        goals |= {key: number(own, f"The `{key}` of {name!r}") for key, own in goals.items() if isinstance(own, str)}
+        more = {key: settings[key] for key in ("cost", "only_if") if key in settings}
+        return replace(without_reward, reward=reward, **goals, **more)
 
 
 def _reward(name: str, settings: dict[str, Any], other_keys: list[str]) -> Any:

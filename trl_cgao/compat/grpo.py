@@ -3,17 +3,20 @@
 import copy
 import inspect
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers import GenerationConfig, LogitsProcessorList
 from trl import GRPOTrainer
 from trl.trainer.utils import split_tensor_dict
 
+from ..data.rows import has_images
 from ..temporary import temporarily
 from .contracts import check_rollout
 from .trainer import TrainerHooks
@@ -30,12 +33,14 @@ class ScoredReplies(NamedTuple):
 
     Attributes:
         batch: This process's padded tokens and masks, with TRL's own advantages from the raw rewards.
+        rows: This process's rows as the rewards got them: with what an environment or a `rollout_func` added.
         completions: This process's replies, as texts or messages.
         completion_ids: Their tokens.
         rewards: (replies, rewards) of all processes, as the reward functions gave them, with NaN for no opinion.
     """
 
     batch: Batch
+    rows: Rows
     completions: list
     completion_ids: list
     rewards: np.ndarray
@@ -45,7 +50,7 @@ class GRPOHooks(TrainerHooks, GRPOTrainer):
     """Each private method calls a hook of `CGAOGRPOTrainer`.
 
     TRL asks for a rollout, which is `make_rollout`. That calls `generate_and_score`, inside which TRL tokenises with
-    `prompts`, samples with `sampler`, scores with `score`, and finds log-probabilities with `forward_replies`.
+    `prompts`, samples with `sampler`, scores with `scorer`, and finds log-probabilities with `forward_replies`.
     """
 
     # The arguments of `generate_and_score` while it runs, which TRL does not hand on to the methods that it calls.
@@ -61,11 +66,13 @@ class GRPOHooks(TrainerHooks, GRPOTrainer):
         """
         calculate_rewards = self._calculate_rewards
         scored: list[Any] = []
+        # TRL writes the extra fields of a `rollout_func` into the rows.
+        rows = [dict(row) for row in rows]
 
         # This wraps the method from outside, so that what a subclass does to the rewards counts.
         def calculate_and_keep(inputs: Rows, prompts: list, completions: list, completion_ids: list) -> Tensor:
             rewards = calculate_rewards(inputs, prompts, completions, completion_ids)
-            scored.extend([completions, completion_ids, rewards.cpu().double().numpy()])
+            scored.extend([_with_prompts(inputs, prompts), completions, completion_ids, rewards.cpu().double().numpy()])
             return rewards
 
         with temporarily(self, _rows=rows, _policy=policy, _calculate_rewards=calculate_and_keep):
@@ -73,11 +80,32 @@ class GRPOHooks(TrainerHooks, GRPOTrainer):
         check_rollout(batch)
         return ScoredReplies(batch, *scored)
 
-    def score_without_logging(self, rows: Rows, completions: list, completion_ids: list) -> np.ndarray:
-        """The `rewards` of replies that are not the policy's."""
+    def score_again(self, replies: ScoredReplies) -> np.ndarray:
+        """The `rewards` of the latest replies, without logging them."""
+        prompts = [row["prompt"] for row in replies.rows]
         with temporarily(self, _pending_metrics=defaultdict(list), _pending_extra_logs=defaultdict(list)):
-            rewards = self._calculate_rewards(rows, [row["prompt"] for row in rows], completions, completion_ids)
+            rewards = self._calculate_rewards(replies.rows, prompts, replies.completions, replies.completion_ids)
         return rewards.cpu().double().numpy()
+
+    @contextmanager
+    def off_record(self, group_size: int) -> Iterator[None]:
+        """For `generate_and_score` with other weights than the policy's. It logs nothing, and only gives rewards."""
+
+        def no_log_probs(_: Any, ids: Tensor, mask: Tensor, length: int, *args: Any, **kwargs: Any) -> tuple:
+            return ids.new_zeros(len(ids), length, dtype=torch.float), None, None
+
+        logs: dict = {name: defaultdict(list) if isinstance(own, dict) else [] for name, own in self._logs.items()}
+        unlogged = {"_metrics": defaultdict(lambda: defaultdict(list)), "_logs": logs}
+        unneeded = {"beta": 0.0, "_get_per_token_logps_and_entropies": no_log_probs}
+        # vLLM gets the weights again on entering and on leaving.
+        was_training, self._last_loaded_step = self.model.training, -1
+        self.model.eval()
+        try:
+            with temporarily(self, num_generations_eval=group_size, **unlogged, **unneeded):
+                yield
+        finally:
+            self._last_loaded_step = -1
+            self.model.train(was_training)
 
     @torch.no_grad()
     def completion_log_probs(self, model: Any, batch: Batch) -> Tensor:
@@ -112,18 +140,27 @@ class GRPOHooks(TrainerHooks, GRPOTrainer):
         return sampler
 
     def _tokenize_prompts(self, prompts: list) -> tuple:
-        rows = [row | {"prompt": prompt} for row, prompt in zip(self._rows, prompts, strict=True)]
+        rows = _with_prompts(self._rows, prompts)
+        if any(map(has_images, rows)):
+            return super()._tokenize_prompts(prompts)
+        if self.environment_factories is not None:
+            names = self._batch_environments
+            rows = [row | {"tools": self._env_tools[name]} for row, name in zip(rows, names, strict=True)]
         prompt_ids = self.prompts.encode(rows)
         return (prompt_ids, None, {}) if _PASSES_IMAGE_INPUTS else (prompt_ids, None)
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> tuple:
-        if not self.sampler.replaces_trls:
-            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> tuple:
+        if images or not self.sampler.replaces_trls:
+            # PEFT's `generate` goes around the outermost module, which FSDP2 must see first.
+            if "generate" not in vars(self.model):
+                register_fsdp_forward_method(self.model, "generate")
+            return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
         with self.accelerator.autocast():
             return self.sampler.sample(self.model, prompt_ids), None, None
 
     def _calculate_rewards(self, inputs: Rows, prompts: list, completions: list, completion_ids_list: list) -> Tensor:
-        rewards = self.score(inputs, completions, completion_ids_list, self._log_completion_extra, self._log_metric)
+        loggers = self._log_completion_extra, self._log_metric
+        rewards = self.scorer.score(_with_prompts(inputs, prompts), completions, completion_ids_list, *loggers)
         # float32 would lose the differences between large rewards. Apple's GPUs have nothing wider.
         device = self.accelerator.device
         return torch.tensor(rewards, dtype=torch.float if device.type == "mps" else torch.double, device=device)
@@ -145,6 +182,10 @@ class GRPOHooks(TrainerHooks, GRPOTrainer):
             # The random numbers of TRL's shuffle are still drawn, so that one seed gives TRL's later replies.
             torch.randperm(len(generation_batch))
         return self._buffered_inputs[self._step % parts]
+
+
+def _with_prompts(rows: Rows, prompts: list) -> Rows:
+    return [row | {"prompt": prompt} for row, prompt in zip(rows, prompts, strict=True)]
 
 
 def _skip_shuffles(sampler: Any, epochs: int) -> None:

@@ -1,5 +1,6 @@
 """What one preference row means: its prompt, its two replies, and who prefers which."""
 
+import hashlib
 import json
 import math
 import re
@@ -18,6 +19,7 @@ DEFAULT_STAKEHOLDER = "default"
 LABEL_COLUMNS = ["stakeholder", "preferences"]
 # The columns of a row that go to the chat template.
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+IMAGE_COLUMNS = ("image", "images")
 # TRL keeps tokens and log-probabilities in columns whose names end like this.
 TRL_COLUMN_ENDINGS = ("_ids", "_logps")
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
@@ -133,3 +135,15 @@ def _parse_mapping(cell: str) -> Any:
         return json.loads(cell) if cell.strip() else None
     except json.JSONDecodeError:
         return cell
+
+
+def has_images(row: Row) -> bool:
+    """Whether a row has images in a column, or anything but text in its prompt."""
+    turns = [] if isinstance(row["prompt"], str) else row["prompt"]
+    parts = (part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"])
+    return any(map(row.get, IMAGE_COLUMNS)) or any(part.get("type") != "text" for part in parts)
+
+
+def fingerprint(value: Any) -> str:
+    """A text that stands for `value` in every run. An image's own text has its address in memory, and no pixels."""
+    return hashlib.blake2b(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)

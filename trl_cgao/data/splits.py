@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 
 from ..intervals import FEWEST_PROMPTS
-from .rows import DEFAULT_STAKEHOLDER, LABEL_COLUMNS, Row, labels_of, separate_prompt
+from .rows import DEFAULT_STAKEHOLDER, IMAGE_COLUMNS, LABEL_COLUMNS, Row, fingerprint, labels_of, separate_prompt
 from .styles import restyle
 
 logger = logging.getLogger(__name__)
@@ -120,15 +120,17 @@ def prompt_lot(row: Row, seed: int | str) -> float:
 
 def prompt_hashes(dataset: datasets.Dataset, seed: int | str = 0) -> list[int]:
     """The `prompt_hash` of each row."""
-    if "prompt" in dataset.column_names and None not in (prompts := dataset["prompt"][:]):
+    is_text = not set(IMAGE_COLUMNS) & set(dataset.column_names)
+    if is_text and "prompt" in dataset.column_names and None not in (prompts := dataset["prompt"][:]):
         return [prompt_hash({"prompt": prompt}, seed) for prompt in prompts]
     return [prompt_hash(row, seed) for row in dataset]
 
 
 def prompt_hash(row: Row, seed: int | str = 0) -> int:
-    """A hash of the words of a row's prompt. It ignores letter case, white space and the style of the row."""
+    """A hash of the words and the images of a row's prompt. It ignores letter case, white space and the row's style."""
     if row.get("prompt") is None:
         row = separate_prompt(row["chosen"], row["rejected"])
     turns = restyle({"prompt": row["prompt"]}, "chat")["prompt"]
     words = [str(turn.get("content")).casefold().split() for turn in turns]
-    return int.from_bytes(hashlib.blake2b(json.dumps([seed, words]).encode(), digest_size=6).digest())
+    images = [fingerprint(image) for image in row.get("images") or filter(None, [row.get("image")])]
+    return int.from_bytes(hashlib.blake2b(json.dumps([seed, words, *images]).encode(), digest_size=6).digest())

@@ -15,6 +15,7 @@ from ..data.tokens import RowTokenizer, Tokens, count_unfit, log_unfit
 from ..forward import is_seq2seq
 from ..records import SAMPLES, Record, sample_of
 from ..rewards.calling import call_rewards, check_finite, reward_arguments
+from ..rewards.conditions import apply_conditions
 from ..rewards.reference import ReferenceRewards
 from ..rewards.sources import RewardSources
 from ..stakeholder import Stakeholder
@@ -88,6 +89,7 @@ class StakeholderRewards:
         self._functions = {stakeholder.name: sources.function_for(stakeholder) for stakeholder in stakeholders}
         sources.place_models()
         self._entitlements = {stakeholder.name: float(stakeholder.entitlement) for stakeholder in stakeholders}
+        self._stakeholders = stakeholders
         self._signs = np.array([-1 if stakeholder.cost else 1 for stakeholder in stakeholders])
 
     def score(self, replies: Replies, policy: Policy) -> np.ndarray:
@@ -97,19 +99,25 @@ class StakeholderRewards:
         arguments = reward_arguments(replies.rows, replies.texts, replies.ids, self._trainer_state)
         rewards = call_rewards(list(self._functions), list(self._functions.values()), arguments)
         check_finite(rewards, list(self._functions))
-        return (self._signs * rewards).reshape(-1, replies.k, len(self._signs))
+        return (self._signs * apply_conditions(rewards, self._stakeholders)).reshape(-1, replies.k, len(self._signs))
 
     def fairness(self, rewards: np.ndarray, baseline: np.ndarray, replies: Replies, seed: int) -> Record:
         groups = [row.get("group") for row in replies.rows[:: replies.k]]
-        return reward_fairness(rewards, baseline, self._entitlements, groups, seed)
+        return reward_fairness(rewards, baseline, self._entitlements, groups, seed, self._signs)
 
 
 def reward_fairness(
-    rewards: np.ndarray, baseline: np.ndarray, entitlements: dict[str, float], groups: list, seed: int
+    rewards: np.ndarray,
+    baseline: np.ndarray,
+    entitlements: dict[str, float],
+    groups: list,
+    seed: int,
+    signs: np.ndarray | int = 1,
 ) -> Record:
     """Summarise the stakeholders' gains on sampled replies.
 
     The policy's `rewards` and the reference's `baseline` both have the shape (prompts, replies, stakeholders).
+    Costs are negated in them, and have −1 in `signs`.
     """
     prompts, k, n = rewards.shape
     keys, reference = np.repeat(np.arange(prompts), k).tolist(), ReferenceRewards(n)
@@ -143,7 +151,10 @@ def reward_fairness(
     # Agreement is measured on the reference's replies, so that the Shapley shares do not depend on the policy.
     advantages = ((theirs - theirs.mean(axis=1, keepdims=True)) / reference.scales).filled(0).reshape(-1, n)
     weights = shapley_weights(advantages.T @ advantages, entitlements)
-    outcomes = Outcomes({"gain": gains, "satisfaction": wins}, np.arange(prompts), groups)
+    raw = {
+        name: signs * part.mean(axis=1).filled(np.nan) for name, part in [("reference_reward", theirs), ("reward", own)]
+    }
+    outcomes = Outcomes({"gain": gains, **raw, "satisfaction": wins}, np.arange(prompts), groups)
     return summarise(outcomes, entitlements, weights, seed, between_stakeholders)
 
 

@@ -2,7 +2,7 @@
 
 A shortfall is how far a gain lies below what it is due. A debt is the sum of the past shortfalls, and grows for as long
 as one lasts, so a loss is repaid. Gains respond late, so a debt alone would make them swing. The shortfall to which the
-gains are heading damps that. One controller serves the fair division of gains, and another each `min_gain`.
+gains are heading damps that. One controller serves the fair division of gains, and another each constraint.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,9 @@ _LARGEST_DEBT = 4.0
 # A minimum gain needs fewer, since its multiplier only ever pushes one way.
 _STANDARD_ERRORS, _STANDARD_ERRORS_AT_MINIMUM = 12.0, 3.0
 # Gains are measured with noise, so aiming at a minimum gain itself would miss it half of the time.
-_HEADROOM = 0.2
+_MARGIN = 0.2
+# The same for a goal, in standard errors. They vanish as a reward reaches its highest score, so 100% is within reach.
+_STANDARD_ERRORS_BEYOND_GOAL = 2.0
 
 
 class Feedback(NamedTuple):
@@ -27,6 +29,11 @@ class Feedback(NamedTuple):
 
     pressure: np.ndarray
     debts: np.ndarray
+
+
+def coming(values: np.ndarray, trends: np.ndarray) -> np.ndarray:
+    """Where `values` are heading, from their change in the last update."""
+    return values + _UPDATES_AHEAD * trends
 
 
 def gain_sizes(gains: np.ndarray, errors: np.ndarray, gain_floor: float) -> np.ndarray:
@@ -50,8 +57,7 @@ def fair_priorities(
 
     debts = debts + _INTEGRAL_RATE * shortfalls(gains)
     debts = np.maximum(debts - debts.max(), -_LARGEST_DEBT)
-    coming = shortfalls(gains + _UPDATES_AHEAD * trends)
-    return Feedback(_normalised(debts + _PROPORTIONAL_RATE * coming, claims), debts)
+    return Feedback(_normalised(debts + _PROPORTIONAL_RATE * shortfalls(coming(gains, trends)), claims), debts)
 
 
 def min_gain_multipliers(
@@ -61,9 +67,22 @@ def min_gain_multipliers(
 
     A minimum of NaN stands for none.
     """
-    aims = min_gains + _HEADROOM * np.abs(min_gains) + gain_floor
+    aims = min_gains + _MARGIN * np.abs(min_gains) + gain_floor
     sizes = np.abs(min_gains) + _STANDARD_ERRORS_AT_MINIMUM * errors + gain_floor
-    shortfalls = np.nan_to_num(np.clip((aims - gains) / sizes, -1, 1))
+    return _multipliers((aims - gains) / sizes, debts)
+
+
+def goal_multipliers(surpluses: np.ndarray, errors: np.ndarray, gain_floor: float, debts: np.ndarray) -> Feedback:
+    """The same for goals, from how far beyond its goal each mean reward is `coming` to lie, in units of gain.
+
+    A surplus of NaN stands for no goal.
+    """
+    sizes = _STANDARD_ERRORS_AT_MINIMUM * errors + gain_floor
+    return _multipliers((_STANDARD_ERRORS_BEYOND_GOAL * errors - surpluses) / sizes, debts)
+
+
+def _multipliers(shortfalls: np.ndarray, debts: np.ndarray) -> Feedback:
+    shortfalls = np.nan_to_num(np.clip(shortfalls, -1, 1))
     debts = np.clip(debts + _INTEGRAL_RATE * shortfalls, 0, _LARGEST_DEBT)
     return Feedback(np.maximum(debts + _PROPORTIONAL_RATE * shortfalls, 0), debts)
 

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from ..stakeholder import Stakeholder
-from .controller import min_gain_multipliers
+from .controller import Feedback, coming, goal_multipliers, min_gain_multipliers
 from .cosines import BINS, add_products, cosine_intervals
 from .negotiate import negotiate
 from .options import NegotiationOptions
@@ -19,6 +19,24 @@ from .running_mean import State, add_gradients, empty_gradient_sums, products_ac
 _RECENT_FORGETTING = 4
 # This part of the noise in a stakeholder's mean gradient counts as a direction that no other stakeholder shares.
 _NOISE_COUNTED_AS_SIGNAL = 0.3
+# A reward is saturated if the best reply to a prompt is on average less than this much gain above the others.
+_LEAST_HEADROOM = 0.15
+
+
+class RawRewards(NamedTuple):
+    """One rollout's rewards in their own units, with costs negated. All are (n,).
+
+    Attributes:
+        counts: The number of scores.
+        sums: Their sum.
+        headroom: The sum of how far each lies below the best in its group, in units of gain.
+        units: The size of a unit of gain.
+    """
+
+    counts: np.ndarray
+    sums: np.ndarray
+    headroom: np.ndarray
+    units: np.ndarray
 
 
 class Measurement(NamedTuple):
@@ -27,12 +45,13 @@ class Measurement(NamedTuple):
     Attributes:
         counts: (n,) the number of samples.
         gains: (n,) the sum of their gains.
-        squared_gains: (n,) the sum of their squared gains.
+        squared_gains: (n,) the sum of their squared gains, or whatever else they add to the variance of the run's sum.
         directions: (n, width) gradients or advantages, whose inner products show who agrees with whom.
         signal_statistics: The `sum_statistics` that show random labels. None if the samples were trained on before.
         influence: (n,) how much each stakeholder counts in stock TRL's update, at any scale.
-        inflation: By what factor errors that the samples share raise the variance of the gains' sum over the run.
-        shared_variance: The variance of the error that all gains share, because the reference was sampled.
+        shared_variances: (n,) `counts` times the variance of the error that all gains share, from a sampled baseline.
+        informative_counts: (n,) how many of the samples could show a signal. By default all.
+        rewards: In PPO and GRPO, the rewards behind the gains.
     """
 
     counts: np.ndarray
@@ -41,8 +60,9 @@ class Measurement(NamedTuple):
     directions: np.ndarray
     signal_statistics: np.ndarray | None = None
     influence: np.ndarray | None = None
-    inflation: np.ndarray | float = 1.0
-    shared_variance: np.ndarray | float = 0.0
+    shared_variances: np.ndarray | float = 0.0
+    informative_counts: np.ndarray | None = None
+    rewards: RawRewards | None = None
 
 
 class Negotiator(ABC):
@@ -52,7 +72,7 @@ class Negotiator(ABC):
 
     Attributes:
         outcome: The latest round of negotiation.
-        multipliers: (n,) what is added to its weights to meet the minimum gains.
+        multipliers: (n,) what is added to its weights to meet the minimum gains and the goals.
         weights: (n,) the weights for the next update.
     """
 
@@ -89,6 +109,11 @@ class Negotiator(ABC):
         return ratio(np.sqrt(self.state["variances"]), self.state["counts"])
 
     @property
+    def whole_gain_errors(self) -> np.ndarray:
+        """The same, with the error of a sampled baseline, which no further update averages away."""
+        return np.sqrt(self.gain_errors**2 + ratio(self.state["shared_variance"], self.state["counts"]))
+
+    @property
     @abstractmethod
     def agreement(self) -> np.ndarray:
         """(n, n) the running inner products of the stakeholders' directions, as they enter the game."""
@@ -105,8 +130,18 @@ class Negotiator(ABC):
         is_null = np.zeros_like(entitled)
         if self.options.weighting_rule.needs_agreement:
             sums, samples = self.state["signal_statistics"][entitled], self.state["samples"][entitled]
-            is_null[entitled] = looks_random(sums, samples, self.clear_z_score)
+            is_null[entitled] = looks_random(sums, samples, self.clear_z_score, self._witnesses[entitled])
         return is_null
+
+    @property
+    def saturated(self) -> np.ndarray:
+        """(n,) whom more weight could not help. They keep their entitlements as their weights too."""
+        return np.zeros(len(self.names), dtype=bool)
+
+    @property
+    def _witnesses(self) -> np.ndarray:
+        """(n, k) the signal statistics by which a stakeholder can show that the run is learning something."""
+        return np.ones_like(self.state["signal_statistics"][:, 0], dtype=bool)
 
     @property
     def mean_weights(self) -> np.ndarray:
@@ -123,7 +158,8 @@ class Negotiator(ABC):
         self.state["binned_products"] = add_products(self.state["binned_products"], self._add_directions(measurement))
         if measurement.signal_statistics is not None:
             self._add("signal_statistics", measurement.signal_statistics)
-            self._add("samples", measurement.counts)
+            informative = measurement.informative_counts
+            self._add("samples", measurement.counts if informative is None else informative)
         self._add("total_weights", applied)
         # Whoever is held up by its minimum gain must not pay for being ahead, or the two controllers would fight.
         self.state |= {"previous_weights": negotiated, "debts": np.where(self.multipliers > 0, 0, self.outcome.debts)}
@@ -159,14 +195,14 @@ class Negotiator(ABC):
         self.state["trends"] = (self.recent_gains - earlier) * were_measured
         self._add("variances", surprises**2, self.options.decay**2)
         self._add("total_gains", measurement.gains)
-        self._add("total_variances", measurement.inflation * measurement.squared_gains)
-        self._add("shared_variance", np.asarray(measurement.shared_variance), decay=0)
+        self._add("total_variances", measurement.squared_gains)
+        self._add("shared_variance", np.asarray(measurement.shared_variances), self.options.decay)
         # Once true, it stays so: a gain that the weights have brought back to 0 must be kept there.
         z_scores = ratio(np.abs(self.state["total_gains"]), np.sqrt(self.state["total_variances"]))
         self.state["has_changed"] = np.maximum(self.state["has_changed"], shows_signal(z_scores, len(z_scores)))
 
     def _negotiate(self) -> None:
-        playing = ~self.null_players
+        playing = ~self.null_players & ~self.saturated
         self.outcome = negotiate(
             self.agreement * np.outer(playing, playing),
             self.recent_gains,
@@ -179,10 +215,13 @@ class Negotiator(ABC):
             follow_gains=bool(self.state["has_changed"].any()),
             **self.options.negotiation_options(),
         )
-        self.multipliers, self._next_min_gain_debts = min_gain_multipliers(
+        self.multipliers, self._next_min_gain_debts = self._constraint_feedback()
+        self.weights = (self.outcome.weights + self.multipliers) / (1 + self.multipliers.sum())
+
+    def _constraint_feedback(self) -> Feedback:
+        return min_gain_multipliers(
             self.recent_gains, self.gain_errors, self.min_gains, self.options.gain_floor, self.state["min_gain_debts"]
         )
-        self.weights = (self.outcome.weights + self.multipliers) / (1 + self.multipliers.sum())
 
 
 class GradientNegotiator(Negotiator):
@@ -220,20 +259,62 @@ class RewardNegotiator(Negotiator):
     A stakeholder's signal statistics are its gain, and the product of its advantage with each other stakeholder's.
     """
 
-    # Lower than in DPO, since anyone with an opponent shows a signal at once.
-    clear_z_score = 4.0
+    clear_z_score = 6.0
 
     def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions) -> None:
         n = len(stakeholders)
         state = {"products": np.zeros((n, n)), "replies": np.zeros((n, n)), "signal_statistics": np.zeros((n, 2, n))}
+        state |= {
+            f"raw/{name}": np.zeros(n) for name in (*RawRewards._fields, "recent_counts", "recent_sums", "trends")
+        }
+        goals = np.array([stakeholder.goal for stakeholder in stakeholders], dtype=float)
+        self._goals = np.where([stakeholder.cost for stakeholder in stakeholders], -goals, goals)
         super().__init__(stakeholders, options, state)
 
     @property
     def agreement(self) -> np.ndarray:
         return ratio(self.state["products"], self.state["replies"])
 
+    @property
+    def mean_rewards(self) -> np.ndarray:
+        """(n,) the running means of the raw rewards, with costs negated. NaN without any score."""
+        return _mean(self.state["raw/sums"], self.state["raw/counts"])
+
+    @property
+    def _recent_rewards(self) -> np.ndarray:
+        return _mean(self.state["raw/recent_sums"], self.state["raw/recent_counts"])
+
+    @property
+    def saturated(self) -> np.ndarray:
+        return _mean(self.state["raw/headroom"], self.state["raw/counts"]) < _LEAST_HEADROOM
+
+    @property
+    def _witnesses(self) -> np.ndarray:
+        """Only a gain. Two rewards can be correlated in a run that learns nothing."""
+        return np.eye(len(self.names), dtype=bool)
+
+    def update(self, measurement: Measurement) -> np.ndarray:
+        if (raw := measurement.rewards) is not None:
+            earlier = self._recent_rewards
+            for name in ("counts", "sums", "headroom"):
+                self._add(f"raw/{name}", getattr(raw, name), self.options.decay)
+            for name in ("counts", "sums"):
+                self._add(f"raw/recent_{name}", getattr(raw, name), self.options.decay**_RECENT_FORGETTING)
+            self.state |= {"raw/units": raw.units, "raw/trends": np.nan_to_num(self._recent_rewards - earlier)}
+        return super().update(measurement)
+
+    def _constraint_feedback(self) -> Feedback:
+        # The raw means are free of the baseline's error.
+        surpluses = _mean(coming(self._recent_rewards, self.state["raw/trends"]) - self._goals, self.state["raw/units"])
+        for_goals = goal_multipliers(surpluses, self.gain_errors, self.options.gain_floor, self.state["min_gain_debts"])
+        return Feedback(*np.where(np.isnan(self._goals), super()._constraint_feedback(), for_goals))
+
     def _add_directions(self, measurement: Measurement) -> np.ndarray:
         self._add("counts", measurement.counts, self.options.decay)
         self._add("products", products := measurement.directions @ measurement.directions.T, self.options.decay)
         self._add("replies", np.array(measurement.directions.shape[1]), self.options.decay)
         return products
+
+
+def _mean(total: np.ndarray, count: np.ndarray) -> np.ndarray:
+    return np.where(count > 0, ratio(total, count), np.nan)

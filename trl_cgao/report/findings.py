@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..intervals import FEWEST_PROMPTS
 from ..records import Record
 from .diagnosis import Diagnosis, batches_needed, diagnose
+from .goals import reward_rows
 from .result import Interval, Result
 from .verdict import comparison, listed, verdict
 
@@ -28,13 +29,16 @@ def findings(result: Result, tolerance: float = 0.5, confidence: float = 0.95) -
         return []
     # If rounding drowned the run, a diagnosis from its curves would wrongly blame the learning rate.
     diagnosis = _ROUNDED if run.get("coarse_rounding") else diagnose(run)
-    found = [*_correction(run), *([_minimum_gains(run)] if run.get("min_gains") else [])]
+    found = [*_correction(run), *([_minimum_gains(run)] if run.get("min_gains") else []), *_goals(run)]
     if names := run.get("null_players"):
         text = (
-            f"The labels or scores of {listed(names)} look random: the model learns from the others', but not from "
-            "these. Such a stakeholder keeps its entitlement as its weight, and gets no more for gaining little."
+            f"The model learns from the others' labels or scores, but not from those of {listed(names)}, which may be "
+            "random. Such a stakeholder keeps its entitlement as its weight, and gets no more for gaining little."
         )
         found.append(Finding(text, "Check them. If they are sound but hard to learn, add data.", is_alarming=True))
+    if names := run.get("saturated"):
+        text = f"Saturated or rare at the end, so that replies to a prompt hardly differed in it: {listed(names)}."
+        found.append(Finding(text))
     found.append(Finding(diagnosis.text, diagnosis.remedy, diagnosis.kind in ("diverged", "overfitted", "rounded")))
     if cut := run.get("cut_rows", {}).get("train"):
         found.append(Finding(f"Training rows that were cut to fit the length limit: {cut:,}."))
@@ -79,6 +83,29 @@ def _minimum_gains(run: Record) -> Finding:
     else:
         opening = "The minimum gains cannot all be met in this run"
     return Finding(f"{opening}: {'; '.join(details)} ({source}).", "Lower a `min_gain`, or train for longer.", True)
+
+
+def _goals(run: Record) -> list[Finding]:
+    if not run.get("goals"):
+        return []
+    where, rows = reward_rows(run)
+    rows = [row for row in rows if row.goal]
+    found = []
+    if missed := [row for row in rows if row.shortfall]:
+        details = "; ".join(
+            f"{row.name} has {row.after.value:.4g}, and misses {row.goal} by {row.shortfall:.3g}"
+            + ", which is within the noise" * row.may_be_noise
+            for row in missed
+        )
+        found.append(Finding(f"A goal is not met on {where}: {details}.", "Relax it, or train for longer.", True))
+    if met := [row for row in rows if not row.shortfall]:
+        details = "; ".join(
+            f"{row.name} has {row.after.value:.4g} ({row.goal}{', within the noise' * row.may_be_noise})" for row in met
+        )
+        found.append(Finding(f"Goals that are met on {where}: {details}."))
+    if unscored := [name for name in run["goals"] if name not in {row.name for row in rows}]:
+        found.append(Finding(f"The goal of {listed(unscored)} could not be checked on {where}.", is_alarming=True))
+    return found
 
 
 def _correction(run: Record) -> list[Finding]:

@@ -14,6 +14,7 @@ from ..records import REPORT_FILE, SWEEP_FILE, Record, read_record, write_whole
 from . import plots
 from .findings import findings
 from .game_values import CONFIDENCE, game_values
+from .goals import reward_rows
 from .history import training_logs
 from .result import SECTIONS, Result, load_results
 from .tables import gain_tables, overall_metrics, rows_and_columns
@@ -22,6 +23,8 @@ from .verdict import comparison, sign_of, verdict
 # Each metric's title and format, in the order shown.
 METRICS = {
     "gain": ("Gain", "+.3f"),
+    "reference_reward": ("Reward before", ".4g"),
+    "reward": ("Reward after", ".4g"),
     "accuracy": ("Accuracy", ".1%"),
     "satisfaction": ("Satisfaction", ".1%"),
     "worst_gain": ("Worst gain", "+.3f"),
@@ -94,7 +97,7 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     sentences: list[Any] = [comparison, findings, sign_of, verdict]
-    numbers = [gain_tables, overall_metrics, game_values, rows_and_columns, training_logs]
+    numbers = [gain_tables, overall_metrics, game_values, reward_rows, rows_and_columns, training_logs]
     environment.globals.update({helper.__name__: helper for helper in sentences + numbers})
     environment.globals.update(plots=plots, METRICS=METRICS, SECTIONS=SECTIONS, CONFIDENCE=CONFIDENCE)
     environment.filters.update(as_number=_as_number, with_code=_with_code)

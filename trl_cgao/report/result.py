@@ -25,6 +25,13 @@ class Interval(NamedTuple):
     changed_prompts: float = math.inf
 
 
+class RawReward(NamedTuple):
+    """A stakeholder's mean reward in its own units, under the reference and under the trained model."""
+
+    before: float | None
+    after: Interval
+
+
 class Source(NamedTuple):
     """A run's own table of gains, and what keeps it from being held out, if anything does."""
 
@@ -33,6 +40,7 @@ class Source(NamedTuple):
     caveat: str = ""
     trained_prompts: int = 0
     is_running: bool = False
+    rewards: dict[str, RawReward] | None = None
 
 
 @dataclass(frozen=True)
@@ -137,7 +145,9 @@ def _best_source(run: Record) -> Source:
         gains = {name: _interval_around(gain, *errors.get(name, (0, 0))) for name, gain in run["gains"].items()}
     caveat = "That is by the running gains in training, not by held-out data."
     title = "Running gain in training" + ", which may include what was memorised" * ("running_errors" not in run)
-    return Source(title, gains, caveat, is_running=True)
+    means = run.get("rewards", {}) if step == run["step"] else {}
+    rewards = {name: RawReward(own["before"], Interval(own["after"])) for name, own in means.items()}
+    return Source(title, gains, caveat, is_running=True, rewards=rewards)
 
 
 def _measured_source(run: Record, where: str, metrics: dict[str, float]) -> Source:
@@ -149,7 +159,14 @@ def _measured_source(run: Record, where: str, metrics: dict[str, float]) -> Sour
         title = f"Gain on the {'pairs' if run['method'] == 'DPO' else 'prompts'} of {where}"
         gains = {name: _gain(metrics, name) for name in names if metrics.get(f"gain/{name}") is not None}
     caveat = "That is on validation data, which may have steered the run, so confirm it on a test split."
-    return Source(title, gains, caveat * bool(metrics.get("steering_prompts")), int(metrics.get("trained_prompts", 0)))
+    caveat *= bool(metrics.get("steering_prompts"))
+    rewards = {name: _raw_reward(metrics, name) for name in names if metrics.get(f"reward/{name}") is not None}
+    return Source(title, gains, caveat, int(metrics.get("trained_prompts", 0)), rewards=rewards)
+
+
+def _raw_reward(metrics: dict[str, float], name: str) -> RawReward:
+    mean, error, prompts = (metrics.get(f"{key}/{name}", 0) for key in ("reward", "reward_error", "prompts"))
+    return RawReward(metrics.get(f"reference_reward/{name}"), _interval_around(mean, error, prompts))
 
 
 def _above_chance(metrics: dict[str, float], name: str) -> Interval:

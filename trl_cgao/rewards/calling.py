@@ -48,6 +48,7 @@ def call_rewards(
     functions: Sequence[Callable],
     arguments: dict[str, Any],
     timed: Callable[[str], AbstractContextManager] = nullcontext,
+    trainer_states: Sequence[Any] | None = None,
 ) -> np.ndarray:
     """Score the replies with each function. Async functions run concurrently.
 
@@ -56,12 +57,14 @@ def call_rewards(
         functions: The reward functions.
         arguments: What each function is given, from `reward_arguments`.
         timed: Takes a stakeholder's name, and gives a context manager that times the call.
+        trainer_states: A `trainer_state` for each function, in place of the one in `arguments`.
 
     Returns:
         An array in float64 of shape (replies, functions), with NaN for no opinion.
     """
     results = []
-    for name, function in zip(names, functions, strict=True):
+    for index, (name, function) in enumerate(zip(names, functions, strict=True)):
+        arguments = arguments | ({"trainer_state": trainer_states[index]} if trainer_states else {})
         _check_signature(name, function, arguments)
         with nullcontext() if inspect.iscoroutinefunction(function) else timed(name):
             results.append(function(**arguments))

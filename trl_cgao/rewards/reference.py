@@ -1,23 +1,18 @@
 """The reference policy's rewards, against which gains are measured. Rewards are (replies, n), NaN for no opinion."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
-from ..negotiation.negotiator import Measurement
-from ..negotiation.random_labels import sum_statistics
-
-# The mean of this many replies is known to about a sixth of a standard deviation.
-_ENOUGH_REPLIES = 32
 # No reply's gain lies further than this from the median gain, nor a rollout's median this far beyond the earlier ones'.
 _MOST_DEVIATIONS = 10
+# This many show how much prompts differ.
+_ENOUGH_PROMPTS = 256
 
 
 class ReferenceRewards:
-    """Each stakeholder's mean reward on each prompt, and its standard deviation within prompts.
-
-    One mean for all prompts would add the differences between prompts to every gain, as noise.
-    """
+    """Each stakeholder's mean reward on each sampled prompt and on all, and its standard deviation within prompts."""
 
     def __init__(self, n: int) -> None:
         # For each prompt: replies drawn; and each stakeholder's scores, their mean and their squared deviations.
@@ -27,8 +22,16 @@ class ReferenceRewards:
         self._fallback_scales = np.zeros(n)
 
     @property
-    def samples(self) -> int:
-        return int(self._totals[0].sum())
+    def prompts(self) -> int:
+        return len(self._prompts)
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self._totals[0]
+
+    @property
+    def has_scale(self) -> np.ndarray:
+        return (self._totals[3] > 0) | (self._fallback_scales > 0)
 
     @property
     def centres(self) -> np.ndarray:
@@ -40,9 +43,18 @@ class ReferenceRewards:
         own = np.sqrt(self._totals[3] / np.maximum(self._totals[2], 1))
         return np.where(own > 0, own, np.where(self._fallback_scales > 0, self._fallback_scales, 1.0))
 
-    def needing_samples(self, keys: Iterable[int]) -> list[int]:
-        """Those prompts whose mean rewards are not yet well known."""
-        return [key for key in keys if key not in self._prompts or self._prompts[key][0, 0] < _ENOUGH_REPLIES]
+    def replies_to(self, key: int) -> int:
+        return int(self._prompts[key][0, 0]) if key in self._prompts else 0
+
+    def clear(self) -> None:
+        self._prompts.clear()
+        self._totals[:], self._fallback_scales[:] = 0, 0
+
+    def forget(self, which: np.ndarray) -> None:
+        """Drop the scores of the stakeholders for whom `which` (n,) is true."""
+        for own in self._prompts.values() if self.counts[which].any() else ():
+            own[1:, which] = 0
+        self._totals[:, which] = 0
 
     def add(self, keys: Sequence[int], rewards: np.ndarray) -> None:
         """Take in the reference's rewards, one reply for each key, by Welford's method."""
@@ -57,9 +69,16 @@ class ReferenceRewards:
             count += scored
             drawn += 1
 
-    def means(self, keys: Sequence[int]) -> np.ndarray:
-        _, counts, means, _ = np.stack([self._prompts[key] for key in keys], axis=1)
-        return np.where(counts > 0, means, np.nan)
+    def means(self, keys: Sequence[int], fewest_scores: int = 1) -> np.ndarray:
+        """The mean reward on each prompt, or NaN where it has too few scores."""
+        unknown = np.zeros_like(self._totals)
+        _, counts, means, _ = np.stack([self._prompts.get(key, unknown) for key in keys], axis=1)
+        return np.where(counts >= fewest_scores, means, np.nan)
+
+    def baselines(self, keys: Sequence[int]) -> np.ndarray:
+        """The mean reward on each prompt where it is known, which removes that prompt's luck. Else that on all."""
+        means = self.means(keys, fewest_scores=2)
+        return np.where(np.isnan(means), np.where(self.counts > 0, self.centres, np.nan), means)
 
     def units(self, keys: Sequence[int], rewards: np.ndarray, gains_so_far: np.ndarray | None = None) -> np.ndarray:
         """The `scales`, widened for these `rewards` where they show a tail that the reference's replies did not.
@@ -67,54 +86,31 @@ class ReferenceRewards:
         A nearly constant reward has a tiny scale, in which one failure would count for thousands of ordinary replies.
 
         Args:
-            gains_so_far: (n,) for a rollout, in which all replies can fail together, as on one hard prompt.
+            gains_so_far: (n,) for a rollout in training. Its prompts may be new, so they may differ as the reference's
+                did. And all its replies can fail together, as on one hard prompt.
         """
-        differences = np.ma.masked_invalid(rewards - self.means(keys))
+        is_training = gains_so_far is not None
+        differences = np.ma.masked_invalid(rewards - (self.baselines(keys) if is_training else self.means(keys)))
         median = np.ma.median(differences, axis=0)
-        units = np.maximum(self.scales, np.abs(differences - median).max(axis=0).filled(0) / _MOST_DEVIATIONS)
+        widest = np.abs(differences - median).max(axis=0).filled(0) / _MOST_DEVIATIONS
         if gains_so_far is None:
-            return units
-        return np.maximum(units, np.abs(median).filled(0) / (np.abs(gains_so_far) + _MOST_DEVIATIONS))
+            return np.maximum(self.scales, widest)
+        widest = np.maximum(widest, np.abs(median).filled(0) / (np.abs(gains_so_far) + _MOST_DEVIATIONS))
+        return self.scales * np.maximum(1, widest / np.hypot(self.scales, self._spread_between_prompts()))
 
     def find_missing_scales(self, keys: Sequence[int], rewards: np.ndarray) -> None:
         """Learn from the policy's `rewards` a unit for those stakeholders whom the reference has given none."""
-        means = self.means(keys)
-        around = np.ma.masked_invalid(rewards - np.where(np.isnan(means), _mean(rewards, axis=0), means))
+        baselines = self.baselines(keys)
+        around = np.ma.masked_invalid(rewards - np.where(np.isnan(baselines), _mean(rewards, axis=0), baselines))
         spread = np.sqrt((around**2).mean(axis=0).filled(0))
+        # The mean of equal numbers can differ from them by rounding.
+        spread *= spread > 1e-12 * np.abs(self.centres)
         self._fallback_scales = np.where(self._fallback_scales > 0, self._fallback_scales, spread)
 
-    def measure(
-        self,
-        keys: Sequence[int],
-        rewards: np.ndarray,
-        group_size: int,
-        earlier: np.ndarray,
-        units: np.ndarray | None = None,
-    ) -> Measurement:
-        """The policy's gains, its advantages as directions, and the statistics that show a random reward.
-
-        Args:
-            keys: The prompt of each reply, in runs of `group_size`.
-            earlier: (n,) how many of the policy's replies were measured before.
-            units: (n,) by default the `units` of these rewards alone.
-        """
-        units = self.units(keys, rewards) if units is None else units
-        gains = (rewards - self.means(keys)) / units
-        if group_size == 1:
-            # A lone reply has no group, so its baseline is the reference's mean plus the rollout's mean gain.
-            grouped = without_offsets(gains, len(gains))[None]
-        else:
-            grouped = without_offsets(rewards, group_size).reshape(-1, group_size, gains.shape[1]) / units
-        advantages = np.nan_to_num(grouped - _mean(grouped, axis=1)).reshape(gains.shape)
-        counts = (~np.isnan(gains)).sum(axis=0)
-        is_own = np.eye(len(counts), dtype=bool)
-        sums = sum_statistics(np.where(is_own, gains[:, None], advantages[:, None] * advantages[..., None]))
-        # Samples are not independent: a group's advantages sum to 0, and all gains have the reference's error.
-        shared_variance = 1 / np.maximum(self._totals[0], 1)
-        inflation = 1 + (2 * earlier + counts) * shared_variance
-        sums[:, 1] *= np.where(is_own, inflation, 1 + 1 / max(1, grouped.shape[1] - 1))
-        gain_sums = np.nansum(gains, axis=0), np.nansum(gains**2, axis=0)
-        return Measurement(counts, *gain_sums, advantages.T, sums, inflation=inflation, shared_variance=shared_variance)
+    def _spread_between_prompts(self) -> np.ndarray:
+        if not self._prompts:
+            return np.zeros_like(self.counts)
+        return np.ma.masked_invalid(self.means(list(islice(self._prompts, _ENOUGH_PROMPTS)))).std(axis=0).filled(0)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {

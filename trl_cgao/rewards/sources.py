@@ -19,6 +19,7 @@ from ..forward import is_adapter, rounds_too_coarsely, share_frozen_weights
 from ..forward.loading import file_options
 from ..names import clean_name
 from ..stakeholder import Stakeholder, Stakeholders, as_stakeholders
+from .conditions import check_conditions
 from .heads import Heads
 from .median import Median
 from .principle import Judge, Principle
@@ -30,17 +31,21 @@ _POLICY_ONLY = ("revision", "subfolder", "attn_implementation", "device_map")
 
 
 def stakeholders_with_rewards(
-    stakeholders: Stakeholders | None, rewards: Any, weights: Sequence[float] | None, tokenizers: Any
+    stakeholders: Stakeholders | None,
+    rewards: Any,
+    weights: Sequence[float] | None,
+    tokenizers: Any,
+    of_environments: Sequence[Stakeholder] = (),
 ) -> list[Stakeholder]:
-    """Join `stakeholders` with TRL's `reward_funcs`, `reward_weights` and `reward_processing_classes`."""
-    from_trl = {stakeholder.name: stakeholder for stakeholder in _from_trl(_listed(rewards), weights, tokenizers)}
+    """Join `stakeholders` with TRL's `reward_funcs`, `reward_weights`, `reward_processing_classes` and environments."""
+    given = [*_from_trl(_listed(rewards), weights, tokenizers), *of_environments]
     if stakeholders is None:
-        if not from_trl:
+        if not given:
             raise ValueError("There is no reward. Give `stakeholders` with a `reward` each, or `reward_funcs`.")
-        return as_stakeholders(from_trl.values())
+        return as_stakeholders(given)
     if weights is not None:
         raise ValueError("Give entitlements either in `stakeholders` or as `reward_weights`, not both.")
-    joined = []
+    joined, from_trl = [], {stakeholder.name: stakeholder for stakeholder in given}
     for stakeholder in as_stakeholders(stakeholders):
         if stakeholder.reward is None and stakeholder.name not in from_trl:
             raise ValueError(f"The stakeholder {stakeholder.name!r} has no `reward`. Those given are {list(from_trl)}.")
@@ -48,6 +53,7 @@ def stakeholders_with_rewards(
         joined.append(replace(stakeholder, reward=reward))
     if from_trl:
         raise ValueError(f"The rewards {list(from_trl)} are not among `stakeholders`. List them, with 0 to only watch.")
+    check_conditions(joined)
     return joined
 
 

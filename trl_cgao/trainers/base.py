@@ -49,11 +49,9 @@ class BaseTrainer(TrainerHooks):
     """
 
     def __init__(self, start: StartingPoint, stakeholders: list[Stakeholder], **trl_arguments: Any) -> None:
-        guaranteed = [stakeholder.name for stakeholder in stakeholders if stakeholder.min_gain is not None]
-        if guaranteed and start.args.is_pooled:
-            raise ValueError(
-                f"`weighting='pooled'` is TRL's update, which ignores the `min_gain` of {guaranteed[0]!r}."
-            )
+        for own in stakeholders:
+            if (option := own.constraint or (own.only_if and "only_if")) and start.args.is_pooled:
+                raise ValueError(f"`weighting='pooled'` is TRL's update, which ignores the `{option}` of {own.name!r}.")
         self.stakeholders, self.row_format = stakeholders, RowFormat()
         self.negotiator: Any = None
         self.dropped_rows: dict[str, dict[str, int]] = {}
@@ -204,7 +202,7 @@ class BaseTrainer(TrainerHooks):
         weights = negotiator.update(measurement)
         for index, stakeholder in enumerate(self.stakeholders):
             own = {"weight": weights, "shapley": applied.shares, "gain": negotiator.gains}
-            for metric, values in (own | ({} if stakeholder.min_gain is None else {"multiplier": multipliers})).items():
+            for metric, values in (own | ({"multiplier": multipliers} if stakeholder.constraint else {})).items():
                 self.add_metric(f"cgao/{metric}/{stakeholder.name}", values[index].item())
         self.add_metric("cgao/fairness_loss", applied.fairness_loss)
         self.add_metric("cgao/consensus_loss", applied.consensus_loss)

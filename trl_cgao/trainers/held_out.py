@@ -21,7 +21,11 @@ def summarize(results: list[Metrics], stakeholders: list[Stakeholder], negotiato
     """Each stakeholder's `results` under its name, and the figures that stand for all who are entitled."""
     pairs = list(zip(stakeholders, results, strict=True))
     summary = {f"cgao/{metric}/{s.name}": value for s, own in pairs for metric, value in own.items()}
-    counted = [index for index, (stakeholder, own) in enumerate(pairs) if stakeholder.entitlement and own]
+    counted = [
+        index
+        for index, (stakeholder, own) in enumerate(pairs)
+        if stakeholder.entitlement and own.keys() & {"gain", "loss"}
+    ]
     if not counted:
         return summary
     entitlements = np.array([stakeholders[index].entitlement for index in counted])

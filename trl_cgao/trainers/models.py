@@ -32,7 +32,7 @@ def keep_reference(trainer: BaseTrainer) -> None:
             if args.disable_dropout:
                 disable_dropout_in_model(model)
         check_adapter(model, is_own_reference)
-    elif is_own_reference and isinstance(trainer, GRPOTrainer) and not trainer.is_sharded:
+    elif is_own_reference and trainer.method == "PPO" and not trainer.is_sharded:
         trainer.ref_model = reference = frozen_copy(model, trainer.accelerator.device)
         if args.cast_lm_head_to_fp32:
             reference.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))

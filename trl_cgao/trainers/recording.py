@@ -2,12 +2,12 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..checkpoints import holds_model
-from ..negotiation.negotiator import Negotiator
+from ..negotiation.negotiator import Negotiator, RewardNegotiator
 from ..records import FORMAT_VERSION, REPORT_FILE, RUN_FILE, Record, write_record
 from ..report import Result, findings, write_page
 from ..report.verdict import has_loser, verdict
@@ -58,6 +58,19 @@ def _negotiation(trainer: BaseTrainer) -> Record:
         "core": {"objectors": [names[i] for i in objectors], "excess": excess},
         "null_players": [name for name, is_null in trainer.by_name(negotiator.null_players).items() if is_null],
         "min_gains": {s.name: s.min_gain for s in trainer.stakeholders if s.min_gain is not None},
+        **(_raw_rewards(trainer) if isinstance(negotiator, RewardNegotiator) else {}),
+    }
+
+
+def _raw_rewards(trainer: Any) -> Record:
+    negotiator, signs = trainer.negotiator, trainer.reward_signs
+    before, after = (trainer.by_name(signs * own) for own in (trainer.meter.reference.centres, negotiator.mean_rewards))
+    return {
+        "rewards": {
+            name: {"before": before[name], "after": mean} for name, mean in after.items() if not np.isnan(mean)
+        },
+        "goals": {s.name: {s.constraint: s.goal} for s in trainer.stakeholders if s.goal is not None},
+        "saturated": [name for name, is_saturated in trainer.by_name(negotiator.saturated).items() if is_saturated],
     }
 
 
@@ -66,7 +79,7 @@ def running_errors(negotiator: Negotiator) -> Record:
     steps = np.arange(int(negotiator.state["total_weights"].sum() + 0.5))
     parts = negotiator.options.decay**steps
     updates = float(parts.sum() ** 2 / (parts @ parts)) if len(parts) else 0
-    errors = np.sqrt(negotiator.gain_errors**2 + negotiator.state["shared_variance"])
+    errors = negotiator.whole_gain_errors
     return {name: [error, updates] for name, error in zip(negotiator.names, errors.tolist(), strict=True) if error}
 
 

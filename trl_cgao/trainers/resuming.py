@@ -94,7 +94,7 @@ def _changes_in_record(trainer: BaseTrainer, checkpoint: str) -> list[str]:
     if not (trainer.stakeholders and (saved := run_of(checkpoint))):
         return []
     own = json.loads(json.dumps(trainer.record(), default=float))
-    claims = [key for key in ("entitlements", "min_gains") if key in saved and saved[key] != own[key]]
+    claims = [key for key in ("entitlements", "min_gains", "goals") if key in saved and saved[key] != own[key]]
     return claims + [
         name for name, value in saved.get("options", {}).items() if own["options"].get(name, value) != value
     ]

@@ -18,7 +18,7 @@ from ..records import check_version
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "cgao_state.safetensors"
-STATE_VERSION = 4
+STATE_VERSION = 5
 # The arrays that earlier versions have under other names.
 _RENAMED = {
     "clues": "signal_statistics",
@@ -33,6 +33,7 @@ _ADDED_IN_VERSION = {
         *("variances", "total_gains", "total_variances", "shared_variance", "has_changed"),
         *("trends", "debts", "binned_products"),
     ),
+    5: ("raw/", "reference/meter/", "reference/anchors/"),
 }
 # DPO measures gradients only for some weightings, and PPO has a single critic under `pooled`.
 _SHAPED_BY_THE_WEIGHTING = {"gradients", "value_heads/bias"}

@@ -18,16 +18,16 @@ class Rollout:
     Attributes:
         batch: This process's part, as the padded tokens and masks that TRL's loss takes.
         rewards: (R, n) with costs negated, and NaN for no opinion.
-        reference_means: (R, n) the reference policy's mean rewards on each reply's prompt, or NaN if unknown.
+        baselines: (R, n) the reference policy's mean reward on each reply's prompt, or on all if that is unknown.
         reference_centres: (n,) its mean rewards over all prompts.
-        units: (n,) its standard deviations within a prompt, in which gains are measured.
+        units: (n,) what each reward is divided by, so that the rewards' own scales do not count.
         weights: (n,) the stakeholders' weights for this rollout.
         group_size: The number of replies to each prompt.
     """
 
     batch: dict[str, Tensor]
     rewards: np.ndarray
-    reference_means: np.ndarray
+    baselines: np.ndarray
     reference_centres: np.ndarray
     units: np.ndarray
     weights: np.ndarray

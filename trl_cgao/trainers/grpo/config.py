@@ -56,5 +56,3 @@ class CGAOGRPOConfig(SharedOptions, NegotiationOptions, GRPOConfig):
         check_choice("multi_objective_aggregation", self.multi_objective_aggregation, aggregations)
         if self.max_prompt_length is not None:
             check_range("max_prompt_length", self.max_prompt_length, lowest=1)
-        if self.sync_ref_model:
-            raise ValueError("`sync_ref_model` is not supported: gains are measured against a fixed reference policy.")

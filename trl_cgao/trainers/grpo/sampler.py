@@ -1,11 +1,10 @@
-"""Sampling replies of the policy and of the reference, with our fast sampler wherever it does what the config asks."""
+"""Sampling replies, with our fast sampler wherever it does what the config asks."""
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from transformers import GenerationConfig
 
-from ...forward import Sampling, generate_replies, sample_replies
+from ...forward import Sampling, sample_replies
 
 if TYPE_CHECKING:
     from .trainer import CGAOGRPOTrainer
@@ -45,14 +44,11 @@ class ReplySampler:
         is_fast = trainer.uses_fast_forward and not unsupported and args.max_completion_length and args.temperature
         self.fast_sampling = Sampling(**options, min_new_tokens=extra.get("min_new_tokens", 0)) if is_fast else None
         has_other_backend = args.use_vllm or args.use_transformers_continuous_batching or args.cache_implementation
-        self.replaces_trls = bool(is_fast and not has_other_backend and not args.cast_lm_head_to_fp32)
+        # Sharded weights need all processes to take the same number of steps, as they do in `generate`.
+        needs_trls = has_other_backend or args.cast_lm_head_to_fp32 or trainer.is_sharded
+        self.replaces_trls = bool(is_fast and not needs_trls)
 
-    def sample(self, model: Any, prompts: list[list[int]], seed: int | None = None) -> list[list[int]]:
-        """One reply to each prompt. With a `seed`, the random state of training is left as it was."""
-        device = model.device
-        if self.fast_sampling is not None:
-            generator = None if seed is None else torch.Generator(device).manual_seed(seed)
-            return sample_replies(model, prompts, self.fast_sampling, generator)
-        with torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
-            torch.manual_seed(seed)
-            return generate_replies(model, prompts, self.generation_config)
+    def sample(self, model: Any, prompts: list[list[int]]) -> list[list[int]]:
+        """One reply to each prompt. Only for a sampler that `replaces_trls`."""
+        assert self.fast_sampling is not None
+        return sample_replies(model, prompts, self.fast_sampling)

@@ -1,13 +1,7 @@
 """GRPO for several stakeholders. To follow one rollout, read `make_rollout` and `collect_rollout`."""
 
 import copy
-import hashlib
-import json
-import math
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from itertools import cycle, islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,7 +11,6 @@ from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
-from trl.extras.profiling import profiling_context
 
 from ...checks import InputError
 from ...compat.grpo import Batch, GRPOHooks, Rows, ScoredReplies
@@ -27,23 +20,27 @@ from ...forward import Packing, all_but_last, group_equal, is_adapter, is_seq2se
 from ...negotiation.negotiator import RewardNegotiator
 from ...negotiation.weightings import Fixed
 from ...records import SAMPLES, digest, sample_of
-from ...rewards.calling import call_rewards, check_finite, reward_arguments
 from ...rewards.description import describe_reward
+from ...rewards.environments import environment_stakeholders
+from ...rewards.meter import RewardMeter
 from ...rewards.reference import ReferenceRewards
-from ...rewards.silence import SilentRewards
 from ...rewards.sources import RewardSources, stakeholders_with_rewards
 from ...stakeholder import Stakeholder, Stakeholders
 from ..base import BaseTrainer
 from ..callbacks import SaveBetweenRollouts
 from ..config import checked_config
 from ..distributed import own_part
-from ..held_out import Metrics, gain_metrics
+from ..held_out import Metrics
 from ..settings import REWARDS
 from ..starting_point import StartingPoint, loading_options
 from .advantages import Rollout, group_advantages, pooled_spreads
+from .baselines import HeldOutBatch, keys_of, sample_held_out_baseline, sample_training_baseline
 from .config import CGAOGRPOConfig
+from .metrics import reward_metrics
 from .prompts import PromptEncoder, check_prompts
 from .sampler import ReplySampler
+from .scoring import Scorer
+from .starting_weights import StartingWeights
 
 type Prompts = Dataset | IterableDataset
 
@@ -65,9 +62,9 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         optimizers: An optimizer and a scheduler. By default they are made from `args`.
         quantization_config: Quantises a model that is given by name.
         peft_config: A new adapter to train. Without one, the whole model or its own adapter is trained.
-        tools: Not supported, since the reference policy would have to use them too.
+        tools: Functions that the model may call while it replies, as in TRL.
         rollout_func: Samples the policy's replies in place of the trainer, as in TRL.
-        environment_factory: Not supported, for the same reason as `tools`.
+        environment_factory: Makes environments, as in TRL. A class with `get_reward` is a stakeholder of its name.
         stakeholders: `Stakeholder`s. One without a `reward` stands for the reward of its name in `reward_funcs`.
 
     Example:
@@ -116,35 +113,37 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         *,
         stakeholders: Stakeholders | None = None,
     ) -> None:
-        if tools or environment_factory:
-            name = "tools" if tools else "environment_factory"
-            raise ValueError(f"`{name}` is not supported: the reference policy would have to act in it too.")
         config = copy.copy(checked_config(args, self.config_class, model, self.method))
+        per_rollout = config.generation_batch_size // config.num_generations
+        check_prompts(train_dataset, per_rollout, bool(tools), environment_factory is not None)
+        of_environments, environment_factory = environment_stakeholders(environment_factory)
         rewarded = stakeholders_with_rewards(
-            stakeholders, reward_funcs, config.reward_weights, reward_processing_classes
+            stakeholders, reward_funcs, config.reward_weights, reward_processing_classes, of_environments
         )
-        check_prompts(train_dataset, per_rollout := config.generation_batch_size // config.num_generations)
         loading = {"dtype": "bfloat16" if config.bf16 else "float32"} | loading_options(config)
         self.reward_sources = sources = RewardSources(config.device, loading)
         sources.quantized_bases = _quantized_bases(model, quantization_config)
-        self._functions = {stakeholder.name: sources.function_for(stakeholder) for stakeholder in rewarded}
+        functions = {stakeholder.name: sources.function_for(stakeholder) for stakeholder in rewarded}
         config.reward_weights = None
         super().__init__(
             StartingPoint(model, config, processing_class, peft_config, quantization_config).load_adapter(),
             rewarded,
-            reward_funcs=list(self._functions.values()),
+            reward_funcs=list(functions.values()),
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             callbacks=callbacks,
             optimizers=optimizers,
+            tools=tools,
             rollout_func=rollout_func,
+            environment_factory=environment_factory,
         )
-        if self.is_sharded:
-            raise ValueError("PPO and GRPO need whole weights in each process. Use DDP, or DeepSpeed up to stage 2.")
-
-        self.prompts = PromptEncoder(self.processing_class, self.model, self.args)
+        self.starting_weights = StartingWeights(self.model, self.accelerator)
+        # With environments, each row has its own tools.
+        common_tools = None if environment_factory else tools
+        self.prompts = PromptEncoder(self.processing_class, self.model, self.args, common_tools, self.chat_template)
+        first = {"prompt": [{"role": "user", "content": ""}]} | next(iter(self.train_dataset))
         # In place, since TRL has handed the list to `generate` and vLLM.
-        self.eos_token_ids[:] = self.prompts.tokenizer.stop_tokens(self.model, next(iter(self.train_dataset)))
+        self.eos_token_ids[:] = self.prompts.tokenizer.stop_tokens(self.model, first)
         self.train_dataset: Prompts = self._usable("train", self.train_dataset)
         if isinstance(self.train_dataset, Dataset) and (usable := len(self.train_dataset)) < per_rollout:
             dropped = describe_counts(self.dropped_rows["train"])
@@ -158,11 +157,18 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
 
         sources.place_models(beside=self.model)
         sources.eos_token_ids, sources.template_options = self.eos_token_ids, self.chat_template_kwargs
-        self.references = {split: ReferenceRewards(len(rewarded)) for split in ("train", "eval")}
-        self.saved_state.parts |= {f"reference/{split}/": own for split, own in self.references.items()}
-        self.saved_state.parts["median/"] = sources
-        self.setting_digests[REWARDS] = digest({s.name: [s.cost, describe_reward(s.reward)] for s in rewarded})
-        self._silent_rewards = SilentRewards(s.name for s in rewarded if s.is_trained_for)
+        self.scorer, self.meter = Scorer(self, functions), RewardMeter(len(rewarded))
+        self.held_out_reference = ReferenceRewards(len(rewarded))
+        self.saved_state.parts |= {
+            "reference/train/": self.meter.reference,
+            "reference/eval/": self.held_out_reference,
+            "reference/meter/": self.meter,
+            "reference/anchors/": self.scorer.anchors,
+            "median/": sources,
+        }
+        self.setting_digests[REWARDS] = digest(
+            {s.name: [s.cost, describe_reward(s.reward), *filter(None, [s.only_if])] for s in rewarded}
+        )
         self.set_stakeholders(rewarded)
         self.add_callback(SaveBetweenRollouts())
 
@@ -172,7 +178,7 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         self.reward_signs = np.array([-1.0 if stakeholder.cost else 1.0 for stakeholder in stakeholders])
         # With these, TRL logs the raw rewards under the stakeholders' names, and computes the advantages of `pooled`.
         self.reward_func_names = self.stakeholder_names
-        self.reward_funcs = [self._functions[name] for name in self.stakeholder_names]
+        self.reward_funcs = [self.scorer.functions[name] for name in self.stakeholder_names]
         self.args.reward_weights = (self.reward_signs * self.negotiator.entitlements).tolist()
         self.reward_weights = torch.tensor(self.args.reward_weights)
 
@@ -198,45 +204,34 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         return rollout.batch | {"advantages": own}
 
     def collect_rollout(self, rows: Rows, policy: Any = None) -> Rollout:
-        """Sample and score replies, measure them against the reference's, and negotiate the next rollout's weights.
+        """Sample and score replies, measure their gains, and negotiate the next rollout's weights.
 
         Args:
             rows: This process's rows, one for each reply.
             policy: Is called instead of the model, if TRL computes the replies' log-probabilities.
         """
-        is_training = self.model.training
-        reference = self.references["train" if is_training else "eval"]
+        is_training, reference = self.model.training, self.meter.reference
         group_size = self.num_generations if is_training else self.num_generations_eval
-        all_rows = gather_object(list(rows))
-        keys = [_stable_hash(row) for row in all_rows]
-        self._sample_reference(reference, dict(zip(keys, all_rows, strict=True)), max(2, group_size))
-
-        replies = self.generate_and_score(rows, policy)
-        rewards = self.reward_signs * replies.rewards
-        reference.find_missing_scales(keys, rewards)
-        units = reference.units(keys, rewards, self.negotiator.gains)
-        weights = self.negotiator.weights
+        keys, replies = keys_of(rows), self.generate_and_score(rows, policy)
+        rewards, weights, gains = self.reward_signs * replies.rewards, self.negotiator.weights, self.negotiator.gains
         if self.args.save_samples:
-            self._keep_samples(rows, replies, group_size)
+            self._keep_samples(replies, group_size)
+        if is_training:
+            anchored = self._update_baselines(keys, replies)
+        units = self.meter.advantage_units(keys, rewards, group_size, gains)
 
         if is_training:
-            self._check_for_silence(replies, group_size)
-            self.seen_prompts.trained.update(map(prompt_hash, all_rows[::group_size]))
-            measurement = reference.measure(keys, rewards, group_size, self.negotiator.state["samples"], units)
+            self.scorer.check_for_silence(replies, group_size)
+            self.seen_prompts.trained.update(gather_object([prompt_hash(row) for row in rows if "prompt" in row]))
+            measurement = self.meter.measure(keys, rewards, group_size, gains, anchored)
             spreads = pooled_spreads(rewards, group_size, self.multi_objective_aggregation)
             self.renegotiate(measurement._replace(influence=self.negotiator.entitlements * spreads))
+            for name, mean in self.by_name(self.reward_signs * reference.centres).items():
+                self.add_metric(f"cgao/reference_reward/{name}", mean)
         else:
-            self.held_out_batches.append((keys, rewards))
-        return Rollout(replies.batch, rewards, reference.means(keys), reference.centres, units, weights, group_size)
-
-    def score(self, rows: Rows, completions: list, completion_ids: list, *loggers: Callable) -> np.ndarray:
-        """Call the reward functions. Returns all processes' (replies, stakeholders) scores, with NaN for no opinion."""
-        arguments = reward_arguments(rows, completions, completion_ids, self.state, *loggers)
-        own = call_rewards(self.stakeholder_names, self.reward_funcs, arguments, partial(profiling_context, self))
-        rewards = np.concatenate(gather_object([own]))
-        check_finite(rewards, self.stakeholder_names)
-        self._silent_rewards.observe(self.stakeholder_names, rewards)
-        return rewards
+            self.held_out_batches.append(HeldOutBatch(rows, keys, rewards))
+        baselines = np.nan_to_num(reference.baselines(keys))
+        return Rollout(replies.batch, rewards, baselines, reference.centres, units, weights, group_size)
 
     def forward_replies(
         self, model: Any, with_entropy: bool, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **kwargs: Any
@@ -245,8 +240,9 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         # Of prompts of one token whose replies are all masked, there would be nothing to pack.
         keep = all_but_last(attention_mask)
         if not self.uses_fast_forward or self._needs_trls_head or kwargs.keys() - {"fused_lm_head"} or not keep.any():
-            # TRL passes no positions, so left padding would shift them.
-            kwargs["position_ids"] = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
+            # TRL passes no positions, so left padding would shift them. An image's are for its model to work out.
+            if "pixel_values" not in kwargs:
+                kwargs["position_ids"] = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
             return model(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **kwargs)
         prompts = input_ids.masked_fill((attention_mask == 0) | (labels != -100), -1).tolist()
         packing = Packing.from_padded(input_ids, keep, group_equal(prompts))
@@ -260,14 +256,11 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         return super().get_eval_dataloader(eval_dataset if usable is dataset else usable)
 
     def held_out_metrics(self) -> list[Metrics]:
-        keys, rewards = (np.concatenate(part) for part in zip(*self.held_out_batches, strict=True))
-        reference, (prompts, counts) = self.references["eval"], np.unique(keys, return_counts=True)
-        by_prompt = np.split(rewards[keys.argsort(kind="stable")], counts.cumsum()[:-1])
-        means = np.ma.stack([np.ma.masked_invalid(own).mean(axis=0) for own in by_prompt])
-        gains = np.ma.masked_invalid(means - reference.means(prompts.tolist())) / reference.units(
-            keys.tolist(), rewards
-        )
-        return [gain_metrics(own.compressed(), np.arange(own.count())) if own.count() else {} for own in gains.T]
+        if self.scorer.is_scheduled.any():
+            # Earlier evaluations scored the reference's replies with the rewards as they were then.
+            self.held_out_reference.clear()
+        sample_held_out_baseline(self, self.held_out_reference, self.held_out_batches)
+        return reward_metrics(self.held_out_batches, self.held_out_reference, self.reward_signs)
 
     @property
     def keeps_groups_together(self) -> bool:
@@ -287,45 +280,29 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         return bool(self.args.entropy_coef or self.args.use_adaptive_entropy or self.args.cast_lm_head_to_fp32)
 
     def _usable(self, split: str, dataset: Prompts) -> Prompts:
+        # An environment completes each prompt when its rollout starts.
+        if self.environment_factories is not None:
+            return dataset
         return self.accept_rows(split, self.prompts.usable_rows(dataset), self.prompts.tokenizer)
 
-    def _sample_reference(self, reference: ReferenceRewards, rows: dict[int, Any], replies_per_prompt: int) -> None:
-        """Score replies of the reference policy to those of the `rows` on which its mean rewards are not well known."""
-        if not (keys := reference.needing_samples(rows)):
-            return
-        # Every process must score the same number of replies, and a reward function may expect whole groups.
-        count = math.ceil(len(keys) / self.accelerator.num_processes) * self.accelerator.num_processes
-        keys = [key for key in islice(cycle(keys), count) for _ in range(replies_per_prompt)]
-        own_rows = [rows[key] for key in own_part(keys, self.accelerator)]
-        seed = _stable_hash([self.args.seed, self.accelerator.process_index, reference.samples, keys])
-        prompt_ids, (model, as_reference) = self.prompts.encode(own_rows), self.as_reference()
-        with as_reference, self.accelerator.autocast():
-            reply_ids = self.sampler.sample(model, prompt_ids, seed)
-        prompts = [row["prompt"] for row in own_rows]
-        completions = list(map(self.prompts.tokenizer.decode_reply, prompts, prompt_ids, reply_ids, strict=True))
-        reference.add(keys, self.reward_signs * self.score_without_logging(own_rows, completions, reply_ids))
+    def _update_baselines(self, keys: list[int], replies: ScoredReplies) -> np.ndarray:
+        """Find the baselines that are missing. Returns the rollout's rewards as they compare with the baselines."""
+        reference, scorer = self.meter.reference, self.scorer
+        rewards, is_scheduled = self.reward_signs * replies.rewards, scorer.is_scheduled
+        if not reference.prompts:
+            scorer.anchors.move(np.ones_like(is_scheduled), self.state)
+            sample_training_baseline(self, keys, rewards)
+        elif is_scheduled.any():
+            # A reward that has not varied yet may be waiting for a later step.
+            scorer.anchors.move(waiting := is_scheduled & ~reference.has_scale, self.state)
+            reference.forget(waiting)
+            with scorer.anchored():
+                rewards = self.reward_signs * self.score_again(replies)
+        self.meter.complete_baselines(keys, rewards)
+        return rewards
 
-    def _check_for_silence(self, replies: ScoredReplies, group_size: int) -> None:
-        """Stop the run if a reward never gives a score."""
-        # A reward may be scheduled to start late.
-        at_the_end = replace(self.state, global_step=self.state.max_steps - 1, epoch=self.state.num_train_epochs)
-
-        def scores_any(name: str, rows: Rows) -> bool:
-            rows = [row for row in rows for _ in range(group_size)]
-            texts, ids = (list(islice(cycle(own), len(rows))) for own in (replies.completions, replies.completion_ids))
-            scores = call_rewards([name], [self._functions[name]], reward_arguments(rows, texts, ids, at_the_end))
-            return any(gather_object([not np.isnan(scores).all()]))
-
-        # A resumed run may have had scores before its checkpoint.
-        self._silent_rewards.excuse(
-            name for name, count in self.by_name(self.negotiator.state["samples"]).items() if count
-        )
-        self._silent_rewards.check(
-            self.train_dataset, self.state.global_step / max(1, self.state.max_steps), scores_any
-        )
-
-    def _keep_samples(self, rows: Rows, replies: ScoredReplies, group_size: int) -> None:
-        rewards = own_part(replies.rewards, self.accelerator)
+    def _keep_samples(self, replies: ScoredReplies, group_size: int) -> None:
+        rows, rewards = replies.rows, own_part(replies.rewards, self.accelerator)
         self.record_extras["samples"] = [
             sample_of(rows[index]["prompt"], replies.completions[index], rewards=self.by_name(rewards[index]))
             for index in range(0, len(rows), group_size)[:SAMPLES]
@@ -339,9 +316,3 @@ def _quantized_bases(model: Any, quantization: Any) -> dict[str, Any]:
         return {}
     name = str(getattr(model, "name_or_path", model))
     return {PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter(name) else name: quantization}
-
-
-def _stable_hash(value: Any) -> int:
-    """A number that stands for `value` in every process and run."""
-    text = json.dumps(value, sort_keys=True, default=str)
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())

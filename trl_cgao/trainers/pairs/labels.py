@@ -52,6 +52,8 @@ def find_stakeholders(given: Stakeholders | None, train_dataset: Any, eval_datas
         raise error(f"`train_dataset` must be a `Dataset` or `IterableDataset`, got {type(train_dataset).__name__}.")
     stakeholders = [] if given is None else as_stakeholders(given)
     names = [stakeholder.name for stakeholder in stakeholders]
+    if needs_reward := [own.name for own in stakeholders if own.goal is not None or own.only_if]:
+        raise ValueError(f"{needs_reward[0]!r} has `at_least`, `at_most` or `only_if`, which are for PPO and GRPO.")
     if costs := [stakeholder.name for stakeholder in stakeholders if stakeholder.cost]:
         raise ValueError(f"{costs[0]!r} cannot be a `cost` on preference pairs. Swap its labels instead.")
     counts = _check_rows(train_dataset, "train_dataset", names)

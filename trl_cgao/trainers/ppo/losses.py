@@ -1,6 +1,6 @@
 """PPO's advantages and value loss, as pure functions, for n stakeholders at once.
 
-B replies have up to T tokens, and `mask` (B, T) marks those that are not padding.
+B replies have up to T tokens, and `mask` (B, T) marks those that the policy chose.
 """
 
 from collections.abc import Callable
@@ -55,11 +55,13 @@ def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:
 
 def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
     """GAE (Schulman et al., 2016) from `rewards` and `values`, both (B, T, n). The value after the end is 0."""
-    values = values * mask[..., None]
+    # A tool's answer is part of the step from one chosen token to the next, so the chosen ones are moved together.
+    order = mask.argsort(dim=1, descending=True, stable=True)[..., None].expand_as(values)
+    rewards, values = ((own * mask[..., None]).gather(1, order) for own in (rewards, values))
     errors = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 0, 0, 1)) - values
     ahead = torch.arange(mask.size(1), device=mask.device) - torch.arange(mask.size(1), device=mask.device)[:, None]
     discounts = ((gamma * lam) ** ahead.clamp(min=0) * (ahead >= 0)).to(errors)
-    return discounts @ errors
+    return errors.scatter(1, order, discounts @ errors)
 
 
 def whiten(values: Tensor, mask: Tensor, total: Total, shift_mean: bool = True) -> Tensor:

@@ -39,9 +39,9 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         optimizers: Only `(None, scheduler)` is accepted, since an optimizer made earlier would not train the critic.
         quantization_config: Quantises a model that is given by name.
         peft_config: A new adapter to train. Without one, the whole model or its own adapter is trained.
-        tools: Not supported, since the reference policy would have to use them too.
+        tools: Functions that the model may call while it replies, as in TRL.
         rollout_func: Samples the policy's replies in place of the trainer, as in TRL's `GRPOTrainer`.
-        environment_factory: Not supported, for the same reason as `tools`.
+        environment_factory: Makes environments, as in TRL. A class with `get_reward` is a stakeholder of its name.
         stakeholders: `Stakeholder`s. One without a `reward` stands for the reward of its name in `reward_funcs`.
         reward_model: TRL 1.12's name for `reward_funcs`.
         ref_model: Must be None. The reference is `model` as it is passed in.
@@ -115,6 +115,8 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
             environment_factory,
             stakeholders=stakeholders,
         )
+        if self.is_sharded:
+            raise ValueError("PPO's critic needs whole weights in each process. Use DDP, or DeepSpeed up to stage 2.")
         self.critic = Critic(self.model, 1 if self.args.is_pooled else len(self.stakeholders))
         self.saved_state.parts[f"{CRITIC}/"] = self.critic
         if self.use_vllm:
@@ -125,24 +127,23 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         actor_critic = ActorCritic(self.model)
         rollout = self.collect_rollout(rows, actor_critic)
         batch, mask = rollout.batch, rollout.batch["completion_mask"]
-        if "tool_mask" in batch:
-            raise ValueError("PPO does not support an `env_mask`: the critic takes every token for an action.")
+        actions = _actions(batch)
         # TRL skips this pass if the rollout is used for a single optimizer step.
         if "old_per_token_logps" not in batch:
             batch["old_per_token_logps"] = self.completion_log_probs(actor_critic, batch)
         values = actor_critic.values(mask.size(1))
-        kl = kl_penalties(*log_probs_as_sampled(self, batch), self.args.kl_estimator) * mask
+        kl = kl_penalties(*log_probs_as_sampled(self, batch), self.args.kl_estimator).where(actions > 0, 0)
 
         scores, weights = (torch.from_numpy(array).to(values) for array in self._scores_and_weights(rollout))
         last_tokens = batch["completion_ids"].gather(1, mask.sum(dim=1, keepdim=True) - 1)
         has_ended = torch.isin(last_tokens, torch.tensor(self.eos_token_ids, device=mask.device))
         scores = own_part(scores, self.accelerator) - (self.args.missing_eos_penalty or 0) * ~has_ended
         total = partial(self.accelerator.reduce, reduction="sum")
-        advantages, returns = advantages_and_returns(scores, kl, values, mask, weights, self.args, total)
+        advantages, returns = advantages_and_returns(scores, kl, values, actions, weights, self.args, total)
 
         self.add_metric("objective/kl", self.accelerator.gather(kl.sum(dim=1)).mean().item())
         self.log_advantages(
-            self.accelerator.gather(advantages.sum(dim=1) / mask.sum(dim=1)).tolist(), from_groups=False
+            self.accelerator.gather(advantages.sum(dim=1) / actions.sum(dim=1)).tolist(), from_groups=False
         )
         return batch | {"advantages": advantages, "returns": returns, "old_values": values, "scored": ~scores.isnan()}
 
@@ -150,7 +151,7 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
         """TRL's clipped policy loss on one micro-batch, plus the critics' clipped value loss."""
-        mask, actor_critic = inputs["completion_mask"], ActorCritic(model)
+        mask, actor_critic = _actions(inputs), ActorCritic(model)
         # TRL trims the padding off its own tensors only.
         inputs = inputs | {name: inputs[name][:, : mask.size(1)] for name in ("advantages", "returns", "old_values")}
         policy_loss = super().compute_loss(actor_critic, inputs, return_outputs, num_items_in_batch)
@@ -174,6 +175,9 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         if self.args.is_pooled:
             # As in TRL, a missing reward counts as 0.
             return np.nan_to_num(rollout.rewards) @ self.negotiator.entitlements[:, None], np.ones(1)
-        # Differences between prompts can be many times those within one, and would drown them until the critic knew.
-        baselines = np.where(np.isnan(rollout.reference_means), rollout.reference_centres, rollout.reference_means)
-        return (rollout.rewards - baselines) / rollout.units, rollout.weights
+        return (rollout.rewards - rollout.baselines) / rollout.units, rollout.weights
+
+
+def _actions(batch: Batch) -> Tensor:
+    """(B, T) marks the tokens that the policy chose: not padding, nor what a tool or an environment answered."""
+    return batch["completion_mask"] * batch.get("tool_mask", 1)
