@@ -15,8 +15,8 @@ _NEAR = 1.5
 class Median:
     """A reward function that gives the median of several standardised rewards, so that a faulty minority cannot decide.
 
-    Each member is standardised with its mean on the first replies that it scores, which are the reference policy's, and
-    with the first non-zero standard deviation that it shows. A score that is missing or infinite does not count.
+    Each member is standardised with its mean on the first replies that it scores, and with the first
+    non-zero standard deviation that it shows. A score that is missing or infinite does not count.
     """
 
     def __init__(self, name: str, members: Sequence[Callable]) -> None:
