@@ -179,7 +179,7 @@ def test_only_compat_touches_private_names_of_trl_and_transformers():
 
 
 def test_every_private_name_in_compat_has_a_contract():
-    ours = {"_rows", "_policy", "_names_in", "_linear_in_float32", "_skip_shuffles"}
+    ours = {"_rows", "_policy", "_names_in", "_linear_in_float32", "_skip_shuffles", "_with_prompts"}
     names = {name for file in PACKAGE.glob("compat/*.py") for part in private_names(file) for name in part}
     assert names - ours <= BEHAVIOUR.keys()
     # The last is an argument of a function, without which that fails loudly.
@@ -219,7 +219,7 @@ def test_a_checkpoint_is_marked_whole_after_every_process_has_written(tiny_neo, 
 
 @pytest.mark.parametrize("method", ["GRPO", "PPO"])
 def test_the_logs_are_of_the_policys_replies(tiny_neo, tmp_path, method):
-    """Those of the reference, which are scored first, must not show. The advantages are those that are trained on."""
+    """Those of the reference, which are scored second, must not show. The advantages are those that are trained on."""
     calls = []
 
     def noted(completion_ids, log_metric, log_extra, **_):
@@ -228,10 +228,16 @@ def test_the_logs_are_of_the_policys_replies(tiny_neo, tmp_path, method):
         log_extra("scores", calls[-1])
         return calls[-1]
 
-    trainer = online_trainer(method, tiny_neo, tmp_path, [noted, share_of("abc")], max_steps=1, log_completions=True)
+    class StopAfterOneStep(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = True
+
+    trainer = online_trainer(method, tiny_neo, tmp_path, [noted, share_of("abc")], max_steps=40, log_completions=True)
+    trainer.add_callback(StopAfterOneStep())
     trainer.train()
     table = pq.read_table(tmp_path / "completions/completions_00001.parquet").to_pydict()
-    assert (logged(trainer, "call"), table["scores"], table["noted"]) == ([2], calls[1], calls[1])
+    assert (logged(trainer, "call"), table["scores"], table["noted"]) == ([1], calls[0], calls[0])
+    assert len(calls) > 1
     advantages, mask = (last_rollout(trainer)[name] for name in ("advantages", "completion_mask"))
     by_reply = advantages if method == "GRPO" else advantages.sum(dim=1) / mask.sum(dim=1)
     assert table["advantage"] == pytest.approx(by_reply.tolist(), abs=1e-6)

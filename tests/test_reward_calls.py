@@ -98,7 +98,7 @@ def silent(prompts, **_):
     return [None] * len(prompts)
 
 
-@pytest.mark.parametrize(("steps", "stops_at"), [(1000, 3), (8, 2)])
+@pytest.mark.parametrize(("steps", "stops_at"), [(100, 0), (8, 2)])
 def test_a_reward_that_never_scores_stops_the_run_early(tiny_neo, tmp_path, steps, stops_at):
     stakeholders = [Stakeholder("fine", reward=lower), Stakeholder("mute", reward=silent)]
     trainer = grpo(tiny_neo, tmp_path, stakeholders, rows=400, max_steps=steps, per_device_train_batch_size=32)

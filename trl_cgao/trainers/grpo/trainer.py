@@ -292,7 +292,9 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         if not reference.prompts:
             scorer.anchors.move(np.ones_like(is_scheduled), self.state)
             sample_training_baseline(self, keys, rewards)
-        elif is_scheduled.any():
+            reference.find_missing_scales(keys, rewards)
+            return rewards
+        if is_scheduled.any():
             # A reward that has not varied yet may be waiting for a later step.
             scorer.anchors.move(waiting := is_scheduled & ~reference.has_scale, self.state)
             reference.forget(waiting)

@@ -9,6 +9,7 @@ from ..grpo.config import CGAOGRPOConfig
 _RENAMED = {"num_iterations": "num_ppo_epochs", "epsilon": "cliprange", "max_completion_length": "response_length"}
 # Inherited options that PPO cannot honour, and why.
 _REFUSED = {
+    "sync_ref_model": "its KL penalty is against a fixed reference",
     "beta": "the KL term is in the reward, so set `kl_coef`",
     "use_bias_correction_kl": "the KL term is in the reward",
     "scale_rewards": "advantages come from the critic and are whitened",

@@ -175,7 +175,12 @@ class CGAOPPOTrainer(CGAOGRPOTrainer):
         if self.args.is_pooled:
             # As in TRL, a missing reward counts as 0.
             return np.nan_to_num(rollout.rewards) @ self.negotiator.entitlements[:, None], np.ones(1)
-        return (rollout.rewards - rollout.baselines) / rollout.units, rollout.weights
+        centred = rollout.rewards - rollout.baselines
+        if rollout.group_size > 1:
+            # Differences between prompts can be many times those within one, and the critic is slow to learn them.
+            grouped = np.ma.masked_invalid(centred).reshape(-1, rollout.group_size, centred.shape[1])
+            centred = (grouped - grouped.mean(axis=1, keepdims=True)).filled(np.nan).reshape(centred.shape)
+        return centred / rollout.units, rollout.weights
 
 
 def _actions(batch: Batch) -> Tensor:
