@@ -131,7 +131,7 @@ def test_an_offset_that_depends_on_the_prompt_changes_nothing(tiny_neo, tmp_path
     def offset(prompts, **batch):
         return [score + len(prompt) for prompt, score in zip(prompts, lower(**batch), strict=True)]
 
-    updates = [update_of(online_trainer("PPO", tiny_neo, tmp_path, r, num_generations=1)) for r in (lower, offset)]
+    updates = [update_of(online_trainer("PPO", tiny_neo, tmp_path, r, num_generations=2)) for r in (lower, offset)]
     assert relative_error(*updates) < 1e-3
 
 
