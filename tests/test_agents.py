@@ -166,8 +166,8 @@ def test_an_environments_reward_can_have_a_goal(agent, tmp_path, method):
     trainer = scripted(method, agent, tmp_path, given=given, stakeholders=stakeholders, max_steps=8)
     trainer.train()
     assert logged(trainer, "cgao/weight/Counter")[-1] > 0.5
-    metrics = trainer.evaluate(Dataset.from_list([{"number": i} for i in range(2)]))
-    assert metrics["eval_cgao/reward/Counter"] == 2
+    metrics = trainer.evaluate(Dataset.from_list([{"number": 0}] * 2))
+    assert (metrics["eval_cgao/reward/Counter"], metrics["eval_cgao/prompts/Counter"]) == (2, 2)
 
 
 def test_tools_need_messages(agent, tmp_path):

@@ -130,7 +130,18 @@ def test_a_scheduled_reward_gives_an_unchanged_policy_no_gain(tiny_neo, tmp_path
     # Under the schedule itself, it would be ten or more.
     assert abs(logged(trainer, "cgao/gain/scheduled")[-1]) < 0.7
     assert len(calls) == 32 * 22
+    assert "before" not in trainer.record()["rewards"]["scheduled"]
     assert abs(trainer.evaluate(HELD_OUT)["eval_cgao/gain/scheduled"]) < 0.7
+
+
+def test_a_reward_that_only_looks_at_the_step_keeps_a_constant_baseline(tiny_neo, tmp_path):
+    def learned(completion_ids, trainer_state, **_):
+        assert trainer_state.global_step >= 0
+        return [float(trainer.state.global_step >= 3 and index % 4 > 0) for index in range(len(completion_ids))]
+
+    (trainer := online_trainer("GRPO", tiny_neo, tmp_path, [learned, lower], max_steps=8)).train()
+    assert logged(trainer, "cgao/reference_reward/learned")[-1] == 0
+    assert trainer.record()["gains"]["learned"] > 0.5
 
 
 def test_a_scheduled_reward_resumes_exactly(tiny_neo, tmp_path):

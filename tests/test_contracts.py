@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 import trl
-from tiny import any_trainer, last_rollout, logged, online_trainer, save_tiny_model, share_of
+from tiny import StopAt, any_trainer, last_rollout, logged, online_trainer, save_tiny_model, share_of
 
 import trl_cgao
 from trl_cgao import CGAODPOConfig, CGAOGRPOConfig
@@ -228,12 +228,8 @@ def test_the_logs_are_of_the_policys_replies(tiny_neo, tmp_path, method):
         log_extra("scores", calls[-1])
         return calls[-1]
 
-    class StopAfterOneStep(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            control.should_training_stop = True
-
     trainer = online_trainer(method, tiny_neo, tmp_path, [noted, share_of("abc")], max_steps=40, log_completions=True)
-    trainer.add_callback(StopAfterOneStep())
+    trainer.add_callback(StopAt(1))
     trainer.train()
     table = pq.read_table(tmp_path / "completions/completions_00001.parquet").to_pydict()
     assert (logged(trainer, "call"), table["scores"], table["noted"]) == ([1], calls[0], calls[0])

@@ -108,10 +108,10 @@ def test_the_papers_metrics_on_a_worked_example():
     rewards = np.array([[[2, 2], [2, 2]], [[3, -1], [1, -1]]], dtype=float)
     section = reward_fairness(rewards * [10, 1] + [5, 0], baseline * [10, 1] + [5, 0], EQUALS, ["x", "y"], seed=0)
     assert values(section["stakeholders"]["a"]) == pytest.approx(
-        {"gain": 2**0.5, "satisfaction": 0.875, "parity_gap": 0.25}
+        {"gain": 2**0.5, "satisfaction": 0.875, "parity_gap": 0.25, "reference_reward": 5, "reward": 25}
     )
     assert values(section["stakeholders"]["b"]) == pytest.approx(
-        {"gain": 8**-0.5, "satisfaction": 0.625, "parity_gap": 0.75}
+        {"gain": 8**-0.5, "satisfaction": 0.625, "parity_gap": 0.75, "reference_reward": 0, "reward": 0.5}
     )
     assert values(section["overall"]) == pytest.approx(
         {

@@ -65,6 +65,20 @@ def test_a_goal_that_cannot_be_met_is_reported_by_how_much(tiny_neo, tmp_path, c
     assert f"at least 2: missed by {2 - reached:.3g}" in page and "<th>&lt;b&gt;</th>" in page
 
 
+def test_a_goal_is_judged_by_the_last_rollouts_and_by_the_reward_as_it_is_now(tiny_neo, tmp_path):
+    def run(level, steps, checkpoint=None):
+        def late(completions, **_):
+            return [level * (trainer.state.global_step >= 4)] * len(completions)
+
+        stakeholders = [Stakeholder("lower", reward=lower), Stakeholder("late", 0, late, at_least=0.99)]
+        options = {"max_steps": steps, "save_strategy": "steps", "save_steps": 16, "length": 2}
+        (trainer := online_trainer("GRPO", tiny_neo, tmp_path, stakeholders=stakeholders, **options)).train(checkpoint)
+        return findings(Result("", trainer.record()))[0].text
+
+    assert run(1.0, 16).startswith("Goals that are met")
+    assert "late has 0.5, and misses" in run(0.5, 18, checkpoint=True)
+
+
 def test_a_conditional_cost_ranks_only_the_replies_that_pass(tiny_neo, tmp_path):
     def size(completion_ids, **_):
         return [sum(ids) for ids in completion_ids]

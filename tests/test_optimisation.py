@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from tiny import ADAM, build, labelled_pairs, logged, online_trainer, random_pairs, share_of, tastes, trainable
+from tiny import ADAM, StopAt, build, labelled_pairs, logged, online_trainer, random_pairs, share_of, tastes, trainable
 
 from trl_cgao import CGAODPOConfig, CGAORewardConfig
 from trl_cgao.game import Objection
@@ -55,7 +55,8 @@ def test_early_stopping_keeps_the_best_weights(tiny_neo, tmp_path, method):
     best = int(np.argmax(welfare))
     assert len(welfare) == best + 3
     assert (record["best_step"], record["step"]) == (4 * (best + 1), 4 * len(welfare))
-    at_best = overfitting(method, tiny_neo, tmp_path / "short", max_steps=record["best_step"])
+    at_best = overfitting(method, tiny_neo, tmp_path / "short", max_steps=60)
+    at_best.add_callback(StopAt(record["best_step"]))
     at_best.train()
     torch.testing.assert_close(trainable(trainer.model)[:1000], trainable(at_best.model)[:1000])
 

@@ -31,7 +31,7 @@ def test_released_checkpoints_resume_whole_and_their_records_are_read(tiny_neo, 
     trainer.add_callback(LookAtTheStart)
     assert trainer.train(str(checkpoint)).global_step == 8
     for name, value in load_file(checkpoint / "cgao_state.safetensors").items():
-        np.testing.assert_array_equal(restored[RENAMED.get(name, name)], value)
+        np.testing.assert_array_equal(restored[name if "format_4" in archive.name else RENAMED.get(name, name)], value)
     (result,) = write_report([checkpoint], tmp_path / "report.html")
     assert result.run == json.loads((checkpoint / "cgao_run.json").read_text())
     if method == "Reward":
@@ -40,7 +40,7 @@ def test_released_checkpoints_resume_whole_and_their_records_are_read(tiny_neo, 
 
 
 def test_a_released_checkpoint_is_not_resumed_with_muon(tiny_neo, tmp_path):
-    zipfile.ZipFile(max(Path(__file__).parent.glob("recorded/checkpoints_*.zip"))).extractall(tmp_path)
+    zipfile.ZipFile(Path(__file__).parent / "recorded/checkpoints_0.3.0.zip").extractall(tmp_path)
     trainer = trainer_for("DPO", tiny_neo, tmp_path / "out", use_muon=True)
     with pytest.raises(ValueError, match="`use_muon` cannot change"):
         trainer.train(str(tmp_path / "DPO"))

@@ -66,7 +66,7 @@ def test_each_head_is_a_stakeholder_and_one_pass_scores_them_all(tiny_neo, tmp_p
         "PPO", tiny_neo, tmp_path, trainer_options=given, stakeholders={"c": 2, "a": 1, "b": 1}, max_steps=1
     )
     trainer.train()
-    reference, policy = passes
+    (policy,) = passes
     assert logged(trainer, "cgao/weight/c") == [0.5]
     assert logged(trainer, "rewards/c/mean") == pytest.approx([policy[:, 2].mean().item()])
 

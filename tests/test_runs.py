@@ -244,7 +244,7 @@ def test_control_characters_in_a_record_do_not_reach_the_terminal(command, tmp_p
     file.write_text(json.dumps(record_in(file.parent) | {"null_players": ["a\x1b[2J\x9b\r"]}))
     capsys.readouterr()
     main(["report", str(file.parent)])
-    assert "of a\\x1b[2J\\x9b\\r look random" in capsys.readouterr().out
+    assert "of a\\x1b[2J\\x9b\\r, which may be random" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("peft", [True, False])

@@ -8,7 +8,7 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
 import trl_cgao
 from trl_cgao.compat.trainer import CHECKPOINTING
@@ -166,6 +166,16 @@ def any_trainer(method, model, folder, **options):
     if method in ("DPO", "Reward"):
         return build(method, model, labelled_pairs(32), folder, **options)
     return online_trainer(method, model, folder, [share_of("abcdefgh"), share_of("ijklmnop")], **options)
+
+
+class StopAt(TrainerCallback):
+    """Ends a run early, without changing what depends on its planned length."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.step
 
 
 def trainable(model):

@@ -14,6 +14,8 @@ from ..report import Result
 from ..report.page import METRICS
 from .terminal import printable
 
+_WIDTH_IN_A_FILE = 200
+
 
 class CompactProgress(ProgressCallback):
     """Shows the progress bar, and one short line at each logging step instead of every metric."""
@@ -110,10 +112,17 @@ def print_evaluation(result: Result) -> None:
 def print_table(header: list[str], rows: Iterable[list[str]], caption: str) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for index, title in enumerate(header):
-        table.add_column(title, justify="right" if index else "left", overflow="fold")
+        table.add_column(
+            title,
+            justify="right" if index else "left",
+            overflow="fold",
+            min_width=max(map(len, title.split()), default=0),
+        )
     for row in rows:
         table.add_row(*map(printable, row))
     # Names come from users' files, so rich must not interpret brackets or colons in them.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Console(
+        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _WIDTH_IN_A_FILE
+    )
     console.print(table)
     console.print(printable(caption), soft_wrap=True)

@@ -265,7 +265,8 @@ class RewardNegotiator(Negotiator):
         n = len(stakeholders)
         state = {"products": np.zeros((n, n)), "replies": np.zeros((n, n)), "signal_statistics": np.zeros((n, 2, n))}
         state |= {
-            f"raw/{name}": np.zeros(n) for name in (*RawRewards._fields, "recent_counts", "recent_sums", "trends")
+            f"raw/{name}": np.zeros(n)
+            for name in ("counts", "headroom", "units", "recent_counts", "recent_sums", "trends")
         }
         goals = np.array([stakeholder.goal for stakeholder in stakeholders], dtype=float)
         self._goals = np.where([stakeholder.cost for stakeholder in stakeholders], -goals, goals)
@@ -276,13 +277,13 @@ class RewardNegotiator(Negotiator):
         return ratio(self.state["products"], self.state["replies"])
 
     @property
-    def mean_rewards(self) -> np.ndarray:
-        """(n,) the running means of the raw rewards, with costs negated. NaN without any score."""
-        return _mean(self.state["raw/sums"], self.state["raw/counts"])
+    def recent_rewards(self) -> np.ndarray:
+        """(n,) the mean raw rewards over as few updates as `recent_gains`, with costs negated. NaN without a score."""
+        return _mean(self.state["raw/recent_sums"], self.state["raw/recent_counts"])
 
     @property
-    def _recent_rewards(self) -> np.ndarray:
-        return _mean(self.state["raw/recent_sums"], self.state["raw/recent_counts"])
+    def recent_reward_errors(self) -> np.ndarray:
+        return self.gain_errors * self.state["raw/units"] * _RECENT_FORGETTING**0.5
 
     @property
     def saturated(self) -> np.ndarray:
@@ -295,17 +296,17 @@ class RewardNegotiator(Negotiator):
 
     def update(self, measurement: Measurement) -> np.ndarray:
         if (raw := measurement.rewards) is not None:
-            earlier = self._recent_rewards
-            for name in ("counts", "sums", "headroom"):
+            earlier = self.recent_rewards
+            for name in ("counts", "headroom"):
                 self._add(f"raw/{name}", getattr(raw, name), self.options.decay)
             for name in ("counts", "sums"):
                 self._add(f"raw/recent_{name}", getattr(raw, name), self.options.decay**_RECENT_FORGETTING)
-            self.state |= {"raw/units": raw.units, "raw/trends": np.nan_to_num(self._recent_rewards - earlier)}
+            self.state |= {"raw/units": raw.units, "raw/trends": np.nan_to_num(self.recent_rewards - earlier)}
         return super().update(measurement)
 
     def _constraint_feedback(self) -> Feedback:
         # The raw means are free of the baseline's error.
-        surpluses = _mean(coming(self._recent_rewards, self.state["raw/trends"]) - self._goals, self.state["raw/units"])
+        surpluses = _mean(coming(self.recent_rewards, self.state["raw/trends"]) - self._goals, self.state["raw/units"])
         for_goals = goal_multipliers(surpluses, self.gain_errors, self.options.gain_floor, self.state["min_gain_debts"])
         return Feedback(*np.where(np.isnan(self._goals), super()._constraint_feedback(), for_goals))
 

@@ -145,8 +145,11 @@ def _best_source(run: Record) -> Source:
         gains = {name: _interval_around(gain, *errors.get(name, (0, 0))) for name, gain in run["gains"].items()}
     caveat = "That is by the running gains in training, not by held-out data."
     title = "Running gain in training" + ", which may include what was memorised" * ("running_errors" not in run)
-    means = run.get("rewards", {}) if step == run["step"] else {}
-    rewards = {name: RawReward(own["before"], Interval(own["after"])) for name, own in means.items()}
+    rewards = {
+        name: RawReward(own.get("before"), _interval_around(own["after"], own["error"], run["step"]))
+        for name, own in run.get("rewards", {}).items()
+        if "after" in own and step == run["step"]
+    }
     return Source(title, gains, caveat, is_running=True, rewards=rewards)
 
 

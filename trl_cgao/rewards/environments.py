@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from itertools import chain
 from typing import Any
 
@@ -36,4 +37,5 @@ def _reward_of(kind: Any) -> Callable:
     async def async_reward(environments: list, **_: Any) -> list:
         return [await own.get_reward() if type(own) is kind else None for own in environments]
 
-    return async_reward if inspect.iscoroutinefunction(kind.get_reward) else reward
+    # Resuming then compares the method's own source.
+    return wraps(kind.get_reward)(async_reward if inspect.iscoroutinefunction(kind.get_reward) else reward)

@@ -38,6 +38,11 @@ class ReferenceRewards:
         return self._totals[1] / np.maximum(self._totals[0], 1)
 
     @property
+    def known_centres(self) -> np.ndarray:
+        """The `centres`, with NaN in place of 0 where there is no score."""
+        return np.where(self.counts > 0, self.centres, np.nan)
+
+    @property
     def scales(self) -> np.ndarray:
         """The standard deviations. Where the reference never varied, the first spread that the policy showed."""
         own = np.sqrt(self._totals[3] / np.maximum(self._totals[2], 1))
@@ -78,7 +83,7 @@ class ReferenceRewards:
     def baselines(self, keys: Sequence[int]) -> np.ndarray:
         """The mean reward on each prompt where it is known, which removes that prompt's luck. Else that on all."""
         means = self.means(keys, fewest_scores=2)
-        return np.where(np.isnan(means), np.where(self.counts > 0, self.centres, np.nan), means)
+        return np.where(np.isnan(means), self.known_centres, means)
 
     def units(self, keys: Sequence[int], rewards: np.ndarray, gains_so_far: np.ndarray | None = None) -> np.ndarray:
         """The `scales`, widened for these `rewards` where they show a tail that the reference's replies did not.

@@ -64,10 +64,13 @@ def _negotiation(trainer: BaseTrainer) -> Record:
 
 def _raw_rewards(trainer: Any) -> Record:
     negotiator, signs = trainer.negotiator, trainer.reward_signs
-    before, after = (trainer.by_name(signs * own) for own in (trainer.meter.reference.centres, negotiator.mean_rewards))
+    # A scheduled reward's baseline is in other units than its latest scores.
+    before = np.where(trainer.scorer.is_scheduled, np.nan, signs * trainer.meter.reference.known_centres)
+    columns = {"before": before, "after": signs * negotiator.recent_rewards, "error": negotiator.recent_reward_errors}
     return {
         "rewards": {
-            name: {"before": before[name], "after": mean} for name, mean in after.items() if not np.isnan(mean)
+            name: {key: float(own[index]) for key, own in columns.items() if not np.isnan(own[index])}
+            for index, name in enumerate(trainer.stakeholder_names)
         },
         "goals": {s.name: {s.constraint: s.goal} for s in trainer.stakeholders if s.goal is not None},
         "saturated": [name for name, is_saturated in trainer.by_name(negotiator.saturated).items() if is_saturated],

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 STATE_FILE = "cgao_state.safetensors"
 STATE_VERSION = 5
-# The arrays that earlier versions have under other names.
+# The arrays that versions 1 to 3 have under other names.
 _RENAMED = {
     "clues": "signal_statistics",
     "debts": "min_gain_debts",
@@ -37,8 +37,8 @@ _ADDED_IN_VERSION = {
 }
 # DPO measures gradients only for some weightings, and PPO has a single critic under `pooled`.
 _SHAPED_BY_THE_WEIGHTING = {"gradients", "value_heads/bias"}
-# These rest on the rewards of the reference's replies.
-_MEASURED_WITH_THE_REWARDS = ("reference/", "median/")
+# These are in the rewards' own units.
+_MEASURED_WITH_THE_REWARDS = ("reference/", "median/", "raw/")
 
 
 class Stateful(Protocol):
@@ -61,8 +61,8 @@ class SavedState:
 
     def restore(self, arrays: State, skip: tuple[str, ...] = ()) -> None:
         for prefix, part in self.parts.items():
-            if not prefix.startswith(skip):
-                part.load_state_dict({name: arrays[prefix + name] for name in part.state_dict()})
+            kept = {name: own for name, own in part.state_dict().items() if (prefix + name).startswith(skip)}
+            part.load_state_dict({name: arrays[prefix + name] for name in part.state_dict()} | kept)
 
     def save(self, checkpoint: Path, names: list[str]) -> None:
         arrays = {name: np.ascontiguousarray(value) for name, value in self.arrays().items()}
@@ -102,5 +102,6 @@ class SavedState:
         if version < STATE_VERSION:
             added = tuple(name for since, own in _ADDED_IN_VERSION.items() if since > version for name in own)
             zeros = {name: np.zeros_like(own) for name, own in self.arrays().items() if name.startswith(added)}
-            arrays = zeros | {_RENAMED.get(name, name): own for name, own in arrays.items()}
+            renamed = _RENAMED if version < 4 else {}
+            arrays = zeros | {renamed.get(name, name): own for name, own in arrays.items()}
         return arrays, list(map(clean_name, names))

@@ -45,6 +45,11 @@ def keys_of(rows: Rows) -> list[int]:
     return gather_object([_stable_hash(row) for row in rows])
 
 
+def told_apart(keys: list[int], batch: int, group_size: int) -> list[int]:
+    """Keys that differ between the groups of an evaluation. An environment may give equal rows different tasks."""
+    return [_stable_hash([key, batch, index // group_size]) for index, key in enumerate(keys)]
+
+
 def sample_training_baseline(trainer: CGAOGRPOTrainer, keys: list[int], rewards: np.ndarray) -> None:
     """Fill the meter's empty reference. `keys` and `rewards` are those of the rollout that was just sampled."""
     args, group_size, reference = trainer.args, trainer.num_generations, trainer.meter.reference
@@ -64,7 +69,7 @@ def sample_training_baseline(trainer: CGAOGRPOTrainer, keys: list[int], rewards:
             own_part([row for row in batch for _ in range(group_size)], trainer.accelerator)
             for batch in batched(_some_rows(trainer.train_dataset, count * prompts, args.seed), prompts, strict=True)
         )
-        _sample(trainer, reference, batches, group_size)
+        _sample(trainer, reference, ((rows, keys_of(rows)) for rows in batches), group_size)
 
 
 def sample_held_out_baseline(
@@ -72,16 +77,21 @@ def sample_held_out_baseline(
 ) -> None:
     """Give `reference` as many replies to each prompt as the policy has in `batches`, unless it has them already."""
     replies = Counter(key for batch in batches for key in batch.keys)
-    wanted = [batch.rows for batch in batches if any(reference.replies_to(key) < replies[key] for key in batch.keys)]
+    wanted = [
+        (batch.rows, batch.keys)
+        for batch in batches
+        if any(reference.replies_to(key) < replies[key] for key in batch.keys)
+    ]
     if wanted:
         _sample(trainer, reference, wanted, trainer.num_generations_eval)
 
 
-def _sample(trainer: CGAOGRPOTrainer, reference: ReferenceRewards, batches: Iterable[Rows], group_size: int) -> None:
+def _sample(
+    trainer: CGAOGRPOTrainer, reference: ReferenceRewards, batches: Iterable[tuple[Rows, list[int]]], group_size: int
+) -> None:
     seed = _stable_hash([trainer.args.seed, trainer.accelerator.process_index, reference.prompts])
     with _seeded(seed, trainer.accelerator.device), trainer.starting_weights.restored(), trainer.off_record(group_size):
-        for rows in batches:
-            keys = keys_of(rows)
+        for rows, keys in batches:
             for _ in range(_repeats(group_size)):
                 reference.add(keys, trainer.reward_signs * trainer.generate_and_score(rows).rewards)
 

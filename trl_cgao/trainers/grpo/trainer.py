@@ -34,7 +34,7 @@ from ..held_out import Metrics
 from ..settings import REWARDS
 from ..starting_point import StartingPoint, loading_options
 from .advantages import Rollout, group_advantages, pooled_spreads
-from .baselines import HeldOutBatch, keys_of, sample_held_out_baseline, sample_training_baseline
+from .baselines import HeldOutBatch, keys_of, sample_held_out_baseline, sample_training_baseline, told_apart
 from .config import CGAOGRPOConfig
 from .metrics import reward_metrics
 from .prompts import PromptEncoder, check_prompts
@@ -137,6 +137,8 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
             rollout_func=rollout_func,
             environment_factory=environment_factory,
         )
+        if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
+            raise ValueError("PPO and GRPO do not support FSDP1. Set `fsdp_version: 2` in accelerate's config.")
         self.starting_weights = StartingWeights(self.model, self.accelerator)
         # With environments, each row has its own tools.
         common_tools = None if environment_factory else tools
@@ -226,9 +228,12 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
             measurement = self.meter.measure(keys, rewards, group_size, gains, anchored)
             spreads = pooled_spreads(rewards, group_size, self.multi_objective_aggregation)
             self.renegotiate(measurement._replace(influence=self.negotiator.entitlements * spreads))
-            for name, mean in self.by_name(self.reward_signs * reference.centres).items():
-                self.add_metric(f"cgao/reference_reward/{name}", mean)
+            for name, mean in self.by_name(self.reward_signs * reference.known_centres).items():
+                if not np.isnan(mean):
+                    self.add_metric(f"cgao/reference_reward/{name}", mean)
         else:
+            if self.environment_factories is not None:
+                keys = told_apart(keys, len(self.held_out_batches), group_size)
             self.held_out_batches.append(HeldOutBatch(rows, keys, rewards))
         baselines = np.nan_to_num(reference.baselines(keys))
         return Rollout(replies.batch, rewards, baselines, reference.centres, units, weights, group_size)
@@ -295,11 +300,14 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
             reference.find_missing_scales(keys, rewards)
             return rewards
         if is_scheduled.any():
-            # A reward that has not varied yet may be waiting for a later step.
-            scorer.anchors.move(waiting := is_scheduled & ~reference.has_scale, self.state)
-            reference.forget(waiting)
             with scorer.anchored():
-                rewards = self.reward_signs * self.score_again(replies)
+                anchored = self.reward_signs * self.score_again(replies)
+            # A reward that is still constant as of its anchor, but not as of now, has been waiting for this step.
+            is_constant = ~reference.has_scale & (np.isnan(anchored) | (anchored == reference.centres)).all(axis=0)
+            has_begun = is_constant & ~np.isclose(anchored, rewards, rtol=0, atol=0, equal_nan=True).all(axis=0)
+            scorer.anchors.move(has_begun, self.state)
+            reference.forget(has_begun)
+            rewards = np.where(has_begun, rewards, anchored)
         self.meter.complete_baselines(keys, rewards)
         return rewards
 
