@@ -7,7 +7,7 @@ from tiny import ADAM, build, last_rollout, logged, online_trainer, share_of, ta
 
 from trl_cgao import Stakeholder, evaluate
 from trl_cgao.cli.reward_options import RewardOptions
-from trl_cgao.report import Result, findings
+from trl_cgao.report import Result, diagnose, findings, summary
 from trl_cgao.rewards.conditions import apply_conditions
 
 lower, upper = share_of("abcdefghijklmnopqrstuvwxyz"), share_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
@@ -40,6 +40,7 @@ def test_a_policy_learns_to_meet_a_goal_and_gives_the_rest_to_the_others(tiny_ne
     reached = metrics["eval_cgao/reward/upper"]
     assert 0.2 < (reached if "at_least" in goal else 1 - reached / 100) < 0.5
     assert metrics["eval_cgao/reward/lower"] > 0.4
+    assert diagnose(trainer.record()).kind in ("healthy", "saturated")
 
 
 def test_a_goal_that_is_met_anyway_changes_nothing(tiny_neo, tmp_path):
@@ -58,7 +59,7 @@ def test_a_goal_that_cannot_be_met_is_reported_by_how_much(tiny_neo, tmp_path, c
     assert logged(trainer, "cgao/multiplier/<b>")[-1] > 1
     reached = trainer.evaluate(HELD_OUT)["eval_cgao/reward/<b>"]
     missed, met, *_ = findings(Result("", trainer.record()))
-    assert f"the evaluation set: <b> has {reached:.4g}, and misses at least 2 by {2 - reached:.3g}." in missed.text
+    assert f"<b> has {reached:.4g} and needs at least 2, so it misses by {2 - reached:.3g}." in missed.text
     assert missed.is_alarming and not met.is_alarming and "lower has" in met.text
     trainer.save_record()
     page = (tmp_path / "cgao_report.html").read_text()
@@ -76,7 +77,25 @@ def test_a_goal_is_judged_by_the_last_rollouts_and_by_the_reward_as_it_is_now(ti
         return findings(Result("", trainer.record()))[0].text
 
     assert run(1.0, 16).startswith("Goals that are met")
-    assert "late has 0.5, and misses" in run(0.5, 18, checkpoint=True)
+    assert "late has 0.5 and needs" in run(0.5, 18, checkpoint=True)
+
+
+@pytest.mark.parametrize(
+    ("length", "opening", "is_doubted"),
+    [
+        (9, "The run met every goal. Every", False),
+        (300, "The run missed the goal of b. Every", False),
+        (-9, "The", True),
+    ],
+)
+def test_whoever_has_only_a_goal_is_judged_by_it_and_not_by_its_gain(length, opening, is_doubted):
+    run = {"method": "GRPO", "step": 50, "history": [], "entitlements": {"a": 1, "b": 0}, "mean_weights": {"a": 1}}
+    run |= {"gains": {"a": 1, "b": -1}, "running_errors": dict.fromkeys("ab", (0.1, 19)), "conditions": {"b": "a"}}
+    run |= {"goals": {"b": {"at_most": 200}}, "rewards": {"b": {"before": 6, "after": length, "error": 1}}}
+    verdict, *notes = summary([Result("", run)])
+    assert verdict.startswith(opening) and "Worse off" not in verdict
+    assert any("negated cost" in note for note in notes) == is_doubted
+    assert "The figures of b cover only the replies that a scored above 0." in notes
 
 
 def test_a_conditional_cost_ranks_only_the_replies_that_pass(tiny_neo, tmp_path):
@@ -124,7 +143,7 @@ def test_recipes_take_goals_and_conditions():
         ({"at_least": 1, "at_most": 2}, "only one of"),
         ({"at_least": 1, "cost": True}, "must be `at_most`"),
         ({"at_least": 1, "reward": [lower, upper]}, "no units"),
-        ({"only_if": "nobody"}, r"must be one of \['a', 'b'\]"),
+        ({"only_if": "nobody"}, r"must be one of \['a'\]"),
         ({"only_if": "a"}, "leads back to itself"),
     ],
 )

@@ -97,7 +97,8 @@ class Stakeholder:
                 raise ValueError(f"The `{name}` of {self.name!r} must be a finite number, got {value!r}.")
         if len(given) > 1:
             raise ValueError(
-                f"{self.name!r} can have only one of {list(given)}. For both, give the reward to two stakeholders."
+                f"{self.name!r} can have only one of {list(given)}. For a range, "
+                "give the reward to two stakeholders, each with an entitlement of 0."
             )
         if self.cost and self.at_least is not None:
             raise ValueError(f"{self.name!r} is a `cost`, so its goal must be `at_most` and not `at_least`.")

@@ -42,6 +42,8 @@ class RewardOptions(DataOptions):
         without_reward = super().stakeholder(name, {key: settings[key] for key in _COMMON_KEYS if key in settings})
         goals = {key: settings[key] for key in _GOALS if key in settings}
         goals |= {key: number(own, f"The `{key}` of {name!r}") for key, own in goals.items() if isinstance(own, str)}
+        if empty := [key for key, own in goals.items() if own is None]:
+            raise ValueError(f"The `{empty[0]}` of {name!r} has no value.")
         more = {key: settings[key] for key in ("cost", "only_if") if key in settings}
         return replace(without_reward, reward=reward, **goals, **more)
 

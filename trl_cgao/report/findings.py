@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..intervals import FEWEST_PROMPTS
 from ..records import Record
 from .diagnosis import Diagnosis, batches_needed, diagnose
-from .goals import reward_rows
+from .goals import conditions, reward_rows
 from .result import Interval, Result
 from .verdict import comparison, listed, verdict
 
@@ -30,6 +30,7 @@ def findings(result: Result, tolerance: float = 0.5, confidence: float = 0.95) -
     # If rounding drowned the run, a diagnosis from its curves would wrongly blame the learning rate.
     diagnosis = _ROUNDED if run.get("coarse_rounding") else diagnose(run)
     found = [*_correction(run), *([_minimum_gains(run)] if run.get("min_gains") else []), *_goals(run)]
+    found += map(Finding, conditions(run))
     if names := run.get("null_players"):
         text = (
             f"The model learns from the others' labels or scores, but not from those of {listed(names)}, which may be "
@@ -93,18 +94,28 @@ def _goals(run: Record) -> list[Finding]:
     found = []
     if missed := [row for row in rows if row.shortfall]:
         details = "; ".join(
-            f"{row.name} has {row.after.value:.4g}, and misses {row.goal} by {row.shortfall:.3g}"
+            f"{row.name} has {row.after.value:.4g} and needs {row.goal}, so it misses by {row.shortfall:.3g}"
             + ", which is within the noise" * row.may_be_noise
             for row in missed
         )
-        found.append(Finding(f"A goal is not met on {where}: {details}.", "Relax it, or train for longer.", True))
+        found.append(
+            Finding(
+                f"A goal is not met on {where}: {details}.", "Check its units, relax it, or train for longer.", True
+            )
+        )
     if met := [row for row in rows if not row.shortfall]:
         details = "; ".join(
             f"{row.name} has {row.after.value:.4g} ({row.goal}{', within the noise' * row.may_be_noise})" for row in met
         )
         found.append(Finding(f"Goals that are met on {where}: {details}."))
     if unscored := [name for name in run["goals"] if name not in {row.name for row in rows}]:
-        found.append(Finding(f"The goal of {listed(unscored)} could not be checked on {where}.", is_alarming=True))
+        found.append(
+            Finding(f"The goal of {listed(unscored)} could not be checked: no reply got a score.", is_alarming=True)
+        )
+    # TRL's scripts often return a length with a minus sign.
+    if negated := [row.name for row in rows if row.after.value < 0 < run["goals"][row.name].get("at_most", 0)]:
+        text = f"The reward of {listed(negated)} is below 0, and its `at_most` is above 0."
+        found.append(Finding(text, "If the reward is a negated cost, negate the goal and make it `at_least`.", True))
     return found
 
 

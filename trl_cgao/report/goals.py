@@ -36,4 +36,11 @@ def reward_rows(run: Record) -> tuple[str, list[RewardRow]]:
             rows[-1] = row._replace(
                 goal=f"{kind.replace('_', ' ')} {goal:g}", shortfall=shortfall, may_be_noise=is_inside
             )
-    return "the last rollouts of training" if source.is_running else source.title.removeprefix("Gain on "), rows
+    measured = f"{source.title.removeprefix('Gain on ')}, in the training run"
+    return "the last rollouts of training" if source.is_running else measured, rows
+
+
+def conditions(run: Record) -> list[str]:
+    """A sentence for each stakeholder with `only_if`."""
+    pairs = run.get("conditions", {}).items()
+    return [f"The figures of {name} cover only the replies that {other} scored above 0." for name, other in pairs]

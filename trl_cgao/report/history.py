@@ -70,10 +70,10 @@ def curve(logs: Logs, key: str) -> Curve:
 
 
 def mean_curve(logs: Logs, metric: str, run: Record) -> Curve:
-    """The mean of the stakeholders' `metric`, weighted by entitlement."""
-    means = {}
+    """The mean of the stakeholders' `metric`, weighted by entitlement. A goal needs none, so then by mean weight."""
+    means, weights = {}, run["mean_weights" if run.get("goals") else "entitlements"]
     for step, metrics in logs.items():
-        if own := {key: w for name, w in run["entitlements"].items() if w and (key := f"{metric}/{name}") in metrics}:
+        if own := {key: w for name, w in weights.items() if w and (key := f"{metric}/{name}") in metrics}:
             values = np.array([metrics[key] for key in own], dtype=float)
             means[step] = {metric: np.average(values, weights=list(own.values()))}
     return curve(means, metric)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from scipy.special import stdtrit
 
+from .goals import reward_rows
 from .result import Interval, Result
 
 # Where nothing has changed, a verdict names a loser or a winner this often: under 5% together. Nearly all of that goes
@@ -15,26 +16,44 @@ _BARELY_CLEAR = " Among several stakeholders, an interval that only just clears 
 
 def verdict(result: Result) -> str:
     """Say who gained and who lost, by the first table of `result.gains`. A loss in any other table counts too."""
-    if not (tables := [gains for gains in result.gains.values() if gains]):
-        return "Nothing was measured for the stakeholders."
+    if not (tables := [gains for gains in _tables(result) if gains]):
+        return f"{_goals(result)}Nothing was measured for the stakeholders."
     if all(gain.low is None for gain in tables[0].values()):
-        return "There is too little held-out data to say who gained or lost."
-    outcome, source = _outcome(tables, result), result.source
+        return f"{_goals(result)}There is too little held-out data to say who gained or lost."
+    outcome, source = _goals(result) + _outcome(tables, result), result.source
     if source.trained_prompts:
         return f"These figures are not held out: {source.trained_prompts:,} of their prompts were trained on. {outcome}"
     return f"{outcome} {source.caveat}".strip()
 
 
+def _tables(result: Result) -> list[dict[str, Interval]]:
+    """The tables of gains, without those who asked for nothing but a goal."""
+    return [{name: own[name] for name in own if name not in _only_goals(result)} for own in result.gains.values()]
+
+
+def _only_goals(result: Result) -> list[str]:
+    run = result.run or {}
+    return [name for name in run.get("goals", {}) if not run["entitlements"][name]]
+
+
+def _goals(result: Result) -> str:
+    if not (run := result.run) or not run.get("goals"):
+        return ""
+    met = [row.name for row in reward_rows(run)[1] if row.goal and not row.shortfall]
+    missed = [name for name in run["goals"] if name not in met]
+    return f"The run missed the goal of {listed(missed)}. " if missed else "The run met every goal. "
+
+
 def _outcome(tables: list[dict[str, Interval]], result: Result) -> str:
     gains, on_accuracy = tables[0], "chance" in next(iter(result.gains))
-    unmeasured = [name for name in result.entitlements if name not in gains]
+    unmeasured = [name for name in result.entitlements if name not in gains and name not in _only_goals(result)]
     lost = _losers(tables)
     # A claim about everyone holds only if each part does, so it needs no wider intervals.
     if not lost and not unmeasured and all(sign_of(gain) > 0 for gain in gains.values()):
         return (
             "Every stakeholder's labels are predicted better than by chance."
             if on_accuracy
-            else "Every stakeholder gained."
+            else f"Every stakeholder {'with an entitlement ' * bool(_only_goals(result))}gained."
         )
     won = [name for name in clear_winners(gains) if name not in lost]
     # Without an interval a gain may be large, so it is shown instead of being called close.
@@ -51,7 +70,7 @@ def _outcome(tables: list[dict[str, Interval]], result: Result) -> str:
 
 
 def has_loser(result: Result) -> bool:
-    return bool(_losers(list(result.gains.values())))
+    return bool(_losers(_tables(result)))
 
 
 def _losers(tables: list[dict[str, Interval]]) -> dict[str, Interval]:

@@ -11,7 +11,8 @@ def check_conditions(stakeholders: Sequence[Stakeholder]) -> None:
     conditions = {stakeholder.name: stakeholder.only_if for stakeholder in stakeholders}
     for name, condition in conditions.items():
         if condition is not None and condition not in conditions:
-            raise ValueError(f"The `only_if` of {name!r} must be one of {list(conditions)}, got {condition!r}.")
+            others = [other for other in conditions if other != name]
+            raise ValueError(f"The `only_if` of {name!r} must be one of {others}, got {condition!r}.")
     for name, condition in conditions.items():
         for _ in conditions:
             if condition == name:

@@ -73,6 +73,7 @@ def _raw_rewards(trainer: Any) -> Record:
             for index, name in enumerate(trainer.stakeholder_names)
         },
         "goals": {s.name: {s.constraint: s.goal} for s in trainer.stakeholders if s.goal is not None},
+        "conditions": {s.name: s.only_if for s in trainer.stakeholders if s.only_if},
         "saturated": [name for name, is_saturated in trainer.by_name(negotiator.saturated).items() if is_saturated],
     }
 
