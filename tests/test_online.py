@@ -99,7 +99,8 @@ def test_scaling_or_shifting_a_reward_changes_nothing(tiny_neo, tmp_path, method
 
 
 def test_grpo_applies_the_weights_and_rewards_that_it_logs(tiny_neo, tmp_path):
-    trainer = online_trainer("GRPO", tiny_neo, tmp_path, [lower, upper, digits], reward_weights=[2, -1, 0], max_steps=3)
+    options = {"reward_weights": [2, -1, 0], "max_steps": 3, "multi_objective_aggregation": "sum_then_normalize"}
+    trainer = online_trainer("GRPO", tiny_neo, tmp_path, [lower, upper, digits], **options)
     units, advantage_units = [], trainer.meter.advantage_units
     trainer.meter.advantage_units = lambda *args: units.append(advantage_units(*args)) or units[-1]
     trainer.train()
@@ -114,6 +115,17 @@ def test_grpo_applies_the_weights_and_rewards_that_it_logs(tiny_neo, tmp_path):
     combined = (rewards / units[-1] @ (weights[-1] * [1, -1, 1])).reshape(-1, 4)
     expected = (combined - combined.mean(1, keepdims=True)) / (combined.std(1, ddof=1, keepdims=True) + 1e-4)
     np.testing.assert_allclose(rollout["advantages"], expected.ravel(), atol=1e-4)
+
+
+def test_grpo_with_several_fixed_rewards_gives_the_update_of_trls_gdpo(tiny_neo, tmp_path):
+    shared = {"rewards": [lower, upper], "prompts": EQUAL_PROMPTS, "length": 24}
+    gdpo = {"stock": True, "multi_objective_aggregation": "normalize_then_sum"}
+    expected = update_of(online_trainer("GRPO", tiny_neo, tmp_path, **shared | gdpo))
+    # TRL adds its epsilon to raw deviations, and we to standardised ones.
+    assert (
+        relative_error(update_of(online_trainer("GRPO", tiny_neo, tmp_path, weighting="fixed", **shared)), expected)
+        < 0.01
+    )
 
 
 @both

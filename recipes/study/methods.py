@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from trl_cgao import CGAODPOConfig, Stakeholder
+from trl_cgao import CGAODPOConfig, CGAOGRPOConfig, Stakeholder
 from trl_cgao.negotiation import controller
 from trl_cgao.negotiation.negotiator import GradientNegotiator, Negotiator, RewardNegotiator
 from trl_cgao.negotiation.options import NegotiationOptions
@@ -45,10 +45,11 @@ _negotiate = import_module("trl_cgao.negotiation.negotiate")
 def negotiator(learner: str, n: int, width: int, **options: Any) -> Negotiator:
     """With the defaults of the `learner`'s trainer."""
     stakeholders = [Stakeholder(str(index)) for index in range(n)]
-    if learner != "DPO":
-        return RewardNegotiator(stakeholders, NegotiationOptions(**options))
-    defaults = {entry.name: getattr(CGAODPOConfig, entry.name) for entry in fields(NegotiationOptions)}
-    return GradientNegotiator(stakeholders, NegotiationOptions(**defaults | options), width)
+    config = CGAODPOConfig if learner == "DPO" else CGAOGRPOConfig
+    own = NegotiationOptions(
+        **{entry.name: getattr(config, entry.name) for entry in fields(NegotiationOptions)} | options
+    )
+    return GradientNegotiator(stakeholders, own, width) if learner == "DPO" else RewardNegotiator(stakeholders, own)
 
 
 def altered(variant: str) -> AbstractContextManager:

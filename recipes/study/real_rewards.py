@@ -81,5 +81,5 @@ def _stakeholders(*rewards: Callable) -> list[Stakeholder]:
 
 SETTINGS = {
     "three_rewards": Setting(_stakeholders(positive, hedges, characters), _sentence_openings, 5),
-    "little_conflict": Setting(_stakeholders(commas, first_person, past_tense), _sentence_openings, 3),
+    "little_conflict": Setting(_stakeholders(commas, first_person, past_tense), _sentence_openings, 2),
 }

@@ -42,14 +42,21 @@ def gain_sizes(gains: np.ndarray, errors: np.ndarray, gain_floor: float) -> np.n
 
 
 def fair_priorities(
-    gains: np.ndarray, trends: np.ndarray, sizes: np.ndarray, claims: np.ndarray, debts: np.ndarray
+    gains: np.ndarray,
+    trends: np.ndarray,
+    sizes: np.ndarray,
+    claims: np.ndarray,
+    debts: np.ndarray,
+    inequality_aversion: float = 1.0,
 ) -> Feedback:
     """How much each stakeholder's claim counts. The pressures are these priorities, whose mean by claim is 1.
 
     The loss −Σ claims·log(gains) is lowest where priority times gain is the same for everyone. So a stakeholder is due
     that common product over its priority, which is never below 0.
+
+    With an `inequality_aversion` of α, the priorities settle at gain to the power of −α instead, as in α-fairness.
     """
-    settled = _normalised(debts, claims)
+    settled = _normalised(debts / inequality_aversion, claims)
 
     def shortfalls(gains: np.ndarray) -> np.ndarray:
         due = max(0, np.average(settled * gains, weights=claims)) / settled

@@ -73,6 +73,7 @@ def negotiate(
     weighting: str | Weighting = NegotiationOptions.weighting,
     fairness_weight: float = NegotiationOptions.fairness_weight,
     consensus_weight: float = NegotiationOptions.consensus_weight,
+    inequality_aversion: float = NegotiationOptions.inequality_aversion,
     conflict_weight: float = NegotiationOptions.conflict_weight,
     voting_weight: float = NegotiationOptions.voting_weight,
     gain_floor: float = NegotiationOptions.gain_floor,
@@ -95,6 +96,7 @@ def negotiate(
         weighting: `cgao`, `fixed`, `nash`, `worst_group` or a `Weighting` of your own.
         fairness_weight: Raise it to give more weight to each stakeholder who has gained less.
         consensus_weight: Raise it to give a lone dissenter more, and a majority of allies less.
+        inequality_aversion: Raise it to give more weight to whoever gains, but less than the others.
         conflict_weight: Raise it to keep opponents in separate coalitions.
         voting_weight: Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf values.
         gain_floor: Raise it to make the weights react less to small gains.
@@ -117,6 +119,7 @@ def negotiate(
         weighting=weighting,  # type: ignore[arg-type]
         fairness_weight=fairness_weight,
         consensus_weight=consensus_weight,
+        inequality_aversion=inequality_aversion,
         conflict_weight=conflict_weight,
         voting_weight=voting_weight,
         gain_floor=gain_floor,
@@ -151,7 +154,9 @@ def negotiate(
     claims = fairness_weight * entitlements + consensus_weight * powers
     if claims[active].any():
         sizes = gain_sizes(gains, errors, gain_floor)
-        pressure, debts[active] = fair_priorities(*(own[active] for own in (gains, trends, sizes, claims, debts)))
+        pressure, debts[active] = fair_priorities(
+            *(own[active] for own in (gains, trends, sizes, claims, debts)), inequality_aversion
+        )
         priorities[active] = pressure if follow_gains else 1
 
     scaled_gains = gains / (np.abs(gains[entitled]).mean() + gain_floor)

@@ -21,6 +21,8 @@ _RECENT_FORGETTING = 4
 _NOISE_COUNTED_AS_SIGNAL = 0.3
 # A reward is saturated if the best reply to a prompt is on average less than this much gain above the others.
 _LEAST_HEADROOM = 0.15
+# See `looks_random`.
+_CLEAR_Z_SCORE = 5.0
 
 
 class RawRewards(NamedTuple):
@@ -76,8 +78,6 @@ class Negotiator(ABC):
         weights: (n,) the weights for the next update.
     """
 
-    # See `looks_random`.
-    clear_z_score: ClassVar[float]
     # See `cosine_intervals`.
     hidden_noise: ClassVar[float] = 1.0
 
@@ -130,7 +130,7 @@ class Negotiator(ABC):
         is_null = np.zeros_like(entitled)
         if self.options.weighting_rule.needs_agreement:
             sums, samples = self.state["signal_statistics"][entitled], self.state["samples"][entitled]
-            is_null[entitled] = looks_random(sums, samples, self.clear_z_score, self._witnesses[entitled])
+            is_null[entitled] = looks_random(sums, samples, _CLEAR_Z_SCORE, self._witnesses[entitled])
         return is_null
 
     @property
@@ -230,7 +230,6 @@ class GradientNegotiator(Negotiator):
     There are two signal statistics: a pair's gain, and how well the stakeholder's earlier labels predict its label.
     """
 
-    clear_z_score = 5.0
     # A gradient is multiplied by earlier ones, and then by later ones. The second half of its noise reaches all bins.
     hidden_noise = 2.0
 
@@ -258,8 +257,6 @@ class RewardNegotiator(Negotiator):
 
     A stakeholder's signal statistics are its gain, and the product of its advantage with each other stakeholder's.
     """
-
-    clear_z_score = 6.0
 
     def __init__(self, stakeholders: Sequence[Stakeholder], options: NegotiationOptions) -> None:
         n = len(stakeholders)

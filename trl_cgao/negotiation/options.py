@@ -8,7 +8,7 @@ from ..checks import check_range, option
 from .weightings import WEIGHTINGS, Pooled
 from .weightings.base import Weighting
 
-_ABOVE_ZERO = ("gain_floor", "decay")
+_ABOVE_ZERO = ("inequality_aversion", "gain_floor", "decay")
 _AT_MOST_ONE = ("voting_weight", "decay")
 
 
@@ -31,6 +31,10 @@ class NegotiationOptions:
         20.0,
         "The strength of the consensus loss, in which allies count as one. Raise it to give a lone dissenter more, "
         "and a majority less.",
+    )
+    inequality_aversion: float = option(
+        1.0,
+        "Raise it to give more weight to whoever gains, but less than the others. A loss is repaid at any value.",
     )
     conflict_weight: float = option(
         1.0,

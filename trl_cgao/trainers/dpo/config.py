@@ -23,6 +23,7 @@ class CGAODPOConfig(SharedOptions, NegotiationOptions, DPOConfig):
             `worst_group`, or a `Weighting` of your own.
         fairness_weight: Raise it to give more weight to each stakeholder who has gained less.
         consensus_weight: Raise it to give a lone dissenter more, and a majority of allies less.
+        inequality_aversion: Raise it to give more weight to whoever gains, but less than the others.
         conflict_weight: Raise it to keep opponents in separate coalitions. It hardly ever changes the weights.
         voting_weight: Raise it from 0 to 1 to replace the Shapley values in the shares with Banzhaf values.
         gain_floor: Gains much smaller than this count as equal. Raise it to react less to small gains.

@@ -125,6 +125,7 @@ class CGAOGRPOTrainer(BaseTrainer, GRPOHooks):
         sources.quantized_bases = _quantized_bases(model, quantization_config)
         functions = {stakeholder.name: sources.function_for(stakeholder) for stakeholder in rewarded}
         config.reward_weights = None
+        config.multi_objective_aggregation = config.aggregation_for(len(rewarded))
         super().__init__(
             StartingPoint(model, config, processing_class, peft_config, quantization_config).load_adapter(),
             rewarded,
