@@ -31,7 +31,9 @@ def test_reusing_the_trunk_changes_no_update(study, tiny_neo, tmp_path):
 
 @pytest.mark.parametrize("learner", ["DPO", "GRPO"])
 def test_the_simulation_finds_the_known_optimum_and_cgao_comes_near_it(study, learner):
-    results = study("contest").Contest("two opposed", learner, 256, seed=0).rivals({})
+    contest = study("contest").Contest("two opposed", learner, 256, seed=0)
+    # At equal KL, the optimum needs the full aversion, which is the default only in DPO.
+    results = contest.rivals({}) | {"cgao": contest.negotiated(inequality_aversion=1)}
     worst = {method: gains.min() for method, gains in results.items()}
     # Halfway between two directions at cosine −0.6.
     assert worst["hindsight"] == pytest.approx((0.4 / 2) ** 0.5, abs=0.04)
