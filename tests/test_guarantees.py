@@ -48,7 +48,7 @@ def test_random_labels_do_not_stall_dpo_and_are_pointed_out(tiny_neo, tmp_path):
 @pytest.mark.parametrize("method", ["GRPO", "PPO"])
 @pytest.mark.slow
 def test_a_random_reward_does_not_stall_the_others(tiny_neo, tmp_path, method):
-    options = ONLINE | {"max_steps": 30} | ({"num_ppo_epochs": 1, "num_generations": 1} if method == "PPO" else {})
+    options = ONLINE | {"max_steps": 40} | ({"num_ppo_epochs": 1, "num_generations": 1} if method == "PPO" else {})
     prompts, gains = [f"{i}:" for i in range(32)], {}
     for weighting in ("fixed", "cgao"):
         trainer = online_trainer(
