@@ -155,7 +155,7 @@ def negotiate(
     if claims[active].any():
         sizes = gain_sizes(gains, errors, gain_floor)
         pressure, debts[active] = fair_priorities(
-            *(own[active] for own in (gains, trends, sizes, claims, debts)), inequality_aversion
+            gains[active], trends[active], sizes[active], claims[active], debts[active], inequality_aversion
         )
         priorities[active] = pressure if follow_gains else 1
 
