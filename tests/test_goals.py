@@ -60,6 +60,7 @@ def test_a_goal_that_cannot_be_met_is_reported_by_how_much(tiny_neo, tmp_path, c
     reached = trainer.evaluate(HELD_OUT)["eval_cgao/reward/<b>"]
     missed, met, *_ = findings(Result("", trainer.record()))
     assert f"<b> has {reached:.4g} and needs at least 2, so it misses by {2 - reached:.3g}." in missed.text
+    assert "the evaluation set, in the training run: <b> has" in missed.text
     assert missed.is_alarming and not met.is_alarming and "lower has" in met.text
     trainer.save_record()
     page = (tmp_path / "cgao_report.html").read_text()

@@ -57,8 +57,7 @@ class DataOptions:
         """Build one stakeholder from an entitlement, or from a mapping with `entitlement` and `min_gain`."""
         settings = settings if isinstance(settings, dict) else {"entitlement": settings}
         check_keys(f"stakeholders.{name}", settings, ["entitlement", "min_gain"])
-        numbers = {k: number(v, f"The `{k}` of {name!r}") for k, v in settings.items() if isinstance(v, str)}
-        return Stakeholder(name, **settings | numbers)
+        return Stakeholder(name, **with_numbers(name, settings))
 
     def load_pairs(self, style: str | None = None) -> tuple[Splits, Dropped]:
         """Read all sources as preference pairs, and split those that come without splits."""
@@ -130,3 +129,8 @@ class DataOptions:
         if "train" not in splits:
             raise ValueError("Every prompt was held out. Lower `validation_fraction` and `test_fraction`.")
         return splits
+
+
+def with_numbers(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """A stakeholder's numeric `settings`, with those that a recipe gave as text read as numbers."""
+    return settings | {k: number(v, f"The `{k}` of {name!r}") for k, v in settings.items() if isinstance(v, str)}

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..checks import check_keys
-from ..data.rows import number
 from ..rewards import Classifier, Principle
 from ..rewards.sources import stakeholders_with_rewards
 from ..stakeholder import Stakeholder
-from .data_options import DataOptions
+from .data_options import DataOptions, with_numbers
 
 # Each key that names a kind of reward, with the further keys that this kind accepts.
 _REWARD_KINDS = {"reward": ["label", "style"], "principle": ["judge"], "function": [], "median": []}
@@ -40,8 +39,7 @@ class RewardOptions(DataOptions):
             return super().stakeholder(name, settings)
         reward = _reward(name, settings, [*_COMMON_KEYS, *_GOALS, "cost", "only_if"])
         without_reward = super().stakeholder(name, {key: settings[key] for key in _COMMON_KEYS if key in settings})
-        goals = {key: settings[key] for key in _GOALS if key in settings}
-        goals |= {key: number(own, f"The `{key}` of {name!r}") for key, own in goals.items() if isinstance(own, str)}
+        goals = with_numbers(name, {key: settings[key] for key in _GOALS if key in settings})
         if empty := [key for key, own in goals.items() if own is None]:
             raise ValueError(f"The `{empty[0]}` of {name!r} has no value.")
         more = {key: settings[key] for key in ("cost", "only_if") if key in settings}

@@ -16,11 +16,12 @@ _BARELY_CLEAR = " Among several stakeholders, an interval that only just clears 
 
 def verdict(result: Result) -> str:
     """Say who gained and who lost, by the first table of `result.gains`. A loss in any other table counts too."""
+    goals = _goals(result)
     if not (tables := [gains for gains in _tables(result) if gains]):
-        return f"{_goals(result)}Nothing was measured for the stakeholders."
+        return f"{goals}Nothing was measured for the stakeholders."
     if all(gain.low is None for gain in tables[0].values()):
-        return f"{_goals(result)}There is too little held-out data to say who gained or lost."
-    outcome, source = _goals(result) + _outcome(tables, result), result.source
+        return f"{goals}There is too little held-out data to say who gained or lost."
+    outcome, source = goals + _outcome(tables, result), result.source
     if source.trained_prompts:
         return f"These figures are not held out: {source.trained_prompts:,} of their prompts were trained on. {outcome}"
     return f"{outcome} {source.caveat}".strip()
@@ -28,7 +29,8 @@ def verdict(result: Result) -> str:
 
 def _tables(result: Result) -> list[dict[str, Interval]]:
     """The tables of gains, without those who asked for nothing but a goal."""
-    return [{name: own[name] for name in own if name not in _only_goals(result)} for own in result.gains.values()]
+    left_out = _only_goals(result)
+    return [{name: own[name] for name in own if name not in left_out} for own in result.gains.values()]
 
 
 def _only_goals(result: Result) -> list[str]:
@@ -46,14 +48,15 @@ def _goals(result: Result) -> str:
 
 def _outcome(tables: list[dict[str, Interval]], result: Result) -> str:
     gains, on_accuracy = tables[0], "chance" in next(iter(result.gains))
-    unmeasured = [name for name in result.entitlements if name not in gains and name not in _only_goals(result)]
+    only_goals = _only_goals(result)
+    unmeasured = [name for name in result.entitlements if name not in gains and name not in only_goals]
     lost = _losers(tables)
     # A claim about everyone holds only if each part does, so it needs no wider intervals.
     if not lost and not unmeasured and all(sign_of(gain) > 0 for gain in gains.values()):
         return (
             "Every stakeholder's labels are predicted better than by chance."
             if on_accuracy
-            else f"Every stakeholder {'with an entitlement ' * bool(_only_goals(result))}gained."
+            else f"Every stakeholder {'with an entitlement ' * bool(only_goals)}gained."
         )
     won = [name for name in clear_winners(gains) if name not in lost]
     # Without an interval a gain may be large, so it is shown instead of being called close.

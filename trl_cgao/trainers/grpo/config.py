@@ -61,7 +61,7 @@ class CGAOGRPOConfig(SharedOptions, NegotiationOptions, GRPOConfig):
 
     def aggregation_for(self, rewards: int) -> str:
         """`multi_objective_aggregation`, or its default for so many rewards."""
-        # Scaled within each group, the rewards all gained more: see docs/results.md.
+        # Scaling within each group raised the mean gain on a pretrained model: see docs/results.md.
         by_group = rewards > 1 and self.scale_rewards == "group" and not self.is_pooled
         return self.multi_objective_aggregation or ("normalize_then_sum" if by_group else "sum_then_normalize")
 
